@@ -1,0 +1,34 @@
+# Driven by setup.py, which passes TORCH_FOLDER, SOURCE_DIGEST and where Python and pybind11 are.
+cmake_minimum_required(VERSION 3.25)
+project(refseg_fast LANGUAGES CXX)
+
+set(CMAKE_BUILD_TYPE Release)
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_SHARED_MODULE_PREFIX "")
+# The libraries bind to the torch that the process has loaded, not to the one they were built beside.
+set(CMAKE_SKIP_RPATH ON)
+
+option(SANITIZE "Build with AddressSanitizer" OFF)
+if(SANITIZE)
+  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address> $<$<COMPILE_LANGUAGE:CXX>:-g1>)
+  add_link_options(-fsanitize=address)
+endif()
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
+include_directories(csrc)
+
+# Torch's stable ABI: one binary runs on torch 2.11 and later.
+find_library(TORCH_CPU_LIBRARY torch_cpu PATHS "${TORCH_FOLDER}/lib" NO_DEFAULT_PATH REQUIRED)
+add_library(stable_torch INTERFACE)
+target_include_directories(stable_torch SYSTEM INTERFACE "${TORCH_FOLDER}/include")
+target_compile_definitions(stable_torch INTERFACE TORCH_TARGET_VERSION=0x020b000000000000)
+target_link_libraries(stable_torch INTERFACE "${TORCH_CPU_LIBRARY}")
+
+# Why there is no CUDA library, for the user; empty when there is one.
+set(CUDA_ABSENT "this build has no CUDA kernels")
+
+add_subdirectory(csrc/cpu)
+add_subdirectory(csrc/python)

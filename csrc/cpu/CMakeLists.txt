@@ -1,0 +1,15 @@
+add_library(_refseg_fast_cpu MODULE library.cpp runtime.cpp)
+target_link_libraries(_refseg_fast_cpu PRIVATE stable_torch)
+
+function(add_instruction_set name)
+  add_library(kernels_${name} OBJECT kernels.cpp)
+  target_compile_definitions(kernels_${name} PRIVATE KERNEL_TABLE=${name}_kernels)
+  target_compile_options(kernels_${name} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_link_libraries(_refseg_fast_cpu PRIVATE kernels_${name})
+endfunction()
+
+add_instruction_set(baseline)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_instruction_set(avx2 -mavx2 -mfma -mf16c)
+  add_instruction_set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+endif()

@@ -1,0 +1,74 @@
+// Registers the CPU kernels as torch.ops.refseg_fast_cpu, on the widest instruction set that can run.
+#include <string>
+#include <vector>
+
+#include "common/operators.h"
+#include "cpu/runtime.h"
+
+namespace refseg::cpu {
+namespace {
+
+struct InstructionSet {
+  std::string name;
+  const KernelTable* kernels;
+};
+
+// Narrowest first.
+const std::vector<InstructionSet> supported = [] {
+  std::vector<InstructionSet> sets{{"baseline", &baseline_kernels}};
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  // Every processor with AVX2 and FMA has F16C, which older clangs cannot ask about.
+  if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
+  sets.push_back({"avx2", &avx2_kernels});
+  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
+      !__builtin_cpu_supports("avx512vl"))
+    return sets;
+  sets.push_back({"avx512", &avx512_kernels});
+#endif
+  return sets;
+}();
+
+const KernelTable* kernels = supported.back().kernels;
+
+std::string instruction_sets() {
+  std::string names;
+  for (const InstructionSet& set : supported) names += set.name + " ";
+  return names;
+}
+
+// Lets the tests reach the narrower builds.
+void use_instruction_set(std::string name) {
+  for (const InstructionSet& set : supported) {
+    if (set.name != name) continue;
+    kernels = set.kernels;
+    return;
+  }
+  STD_TORCH_CHECK(false, "this processor has these instruction sets: ", instruction_sets());
+}
+
+struct Cpu {
+  static void run(const WordAttentionForward& p, const Call&) { kernels->word_attention(p); }
+  static void run(const WordAttentionBackward& p, const Call&) { kernels->word_attention_backward(p); }
+  static void run(const GatherForward& p, const Call&) { kernels->gather(p); }
+  static void run(const GatherBackward& p, const Call&) { kernels->gather_backward(p); }
+  static void run(const DistributeForward& p, const Call&) { kernels->distribute(p); }
+  static void run(const DistributeBackward& p, const Call&) { kernels->distribute_backward(p); }
+};
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY(refseg_fast_cpu, library) {
+  Operators<Cpu>::define(library);
+  library.def("instruction_sets() -> str");
+  library.def("use_instruction_set(str name) -> ()");
+}
+
+STABLE_TORCH_LIBRARY_IMPL(refseg_fast_cpu, CPU, library) { Operators<Cpu>::implement(library); }
+
+STABLE_TORCH_LIBRARY_IMPL(refseg_fast_cpu, CompositeExplicitAutograd, library) {
+  library.impl("instruction_sets", TORCH_BOX(&instruction_sets));
+  library.impl("use_instruction_set", TORCH_BOX(&use_instruction_set));
+}
+
+}  // namespace refseg::cpu

@@ -1,0 +1,210 @@
+// Kernels compute on rows of float32. This file gets those rows from a tensor of any dtype and strides,
+// and back, without a copy where the tensor already has that form.
+#pragma once
+
+#include "cpu/convert.h"
+#include "cpu/runtime.h"
+
+namespace refseg::cpu {
+namespace {
+
+// Uninitialised memory, taken on first use.
+template <class T>
+class Buffer {
+ public:
+  explicit Buffer(int64_t count) : count_(count) {}
+  Buffer(const Buffer&) = delete;
+  ~Buffer() {
+    if (data_) release(data_);
+  }
+  T* get() { return data_ ? data_ : data_ = static_cast<T*>(allocate(count_ * sizeof(T))); }
+
+ private:
+  int64_t count_;
+  T* data_ = nullptr;
+};
+
+struct Rows {
+  float* data;
+  int64_t stride;
+  float* operator[](int64_t row) const { return data + row * stride; }
+  Rows from(int64_t row) const { return {(*this)[row], stride}; }
+};
+
+// Scratch rows, each starting on a cache line and padded to whole vectors.
+class RowBuffer {
+ public:
+  RowBuffer(int64_t rows, int64_t columns) : stride_(round_up(columns, 16)), buffer_(rows * stride_) {}
+  Rows get() { return {buffer_.get(), stride_}; }
+
+ private:
+  int64_t stride_;
+  Buffer<float> buffer_;
+};
+
+// Some rows of a matrix: `count` from `first` on, or those listed in `index`.
+struct RowSet {
+  int64_t first, count;
+  const int64_t* index = nullptr;
+  int64_t operator[](int64_t i) const { return index ? index[i] : first + i; }
+  RowSet slice(int64_t begin, int64_t size) const {
+    return {first + begin, size, index ? index + begin : nullptr};
+  }
+};
+
+// The real words of one sentence.
+class RealWords {
+ public:
+  RealWords(PerWord<bool> mask, int64_t sentence, int64_t word_count)
+      : index_(word_count), set_{0, word_count} {
+    if (!mask.data) return;
+    const auto real = [&](int64_t word) {
+      return mask.data[sentence * mask.batch_stride + word * mask.word_stride];
+    };
+    int64_t last = 0;
+    set_.count = 0;
+    for (int64_t word = 0; word < word_count; ++word) {
+      if (!real(word)) continue;
+      if (set_.count++ == 0) set_.first = word;
+      last = word;
+    }
+    if (last - set_.first < set_.count || set_.count == 0) return;
+    int64_t* next = index_.get();
+    set_.index = next;
+    for (int64_t word = 0; word < word_count; ++word)
+      if (real(word)) *next++ = word;
+  }
+  const RowSet& rows() const { return set_; }
+
+ private:
+  Buffer<int64_t> index_;
+  RowSet set_;
+};
+
+INLINE void fill_zero(Rows rows, int64_t count, int64_t columns) {
+  for (int64_t row = 0; row < count; ++row) __builtin_memset(rows[row], 0, columns * sizeof(float));
+}
+
+// One matrix of a batch, or a range of its columns.
+class Matrix {
+ public:
+  Matrix(const Matrices& all, int64_t batch, int64_t columns, int64_t head = 0)
+      : data_(static_cast<char*>(all.data)),
+        dtype_(all.dtype),
+        row_stride_(all.row_stride),
+        column_stride_(all.column_stride),
+        columns_(columns) {
+    if (data_) data_ += (batch * all.batch_stride + head * all.head_stride) * element_size();
+  }
+
+  Matrix columns(int64_t first, int64_t count) const {
+    Matrix part = *this;
+    if (data_) part.data_ += first * column_stride_ * element_size();
+    part.columns_ = count;
+    return part;
+  }
+
+  Matrix transposed(int64_t row_count) const {
+    Matrix other = *this;
+    other.row_stride_ = column_stride_;
+    other.column_stride_ = row_stride_;
+    other.columns_ = row_count;
+    return other;
+  }
+
+  // The rows where they lie if they are usable there, else the scratch rows.
+  Rows place(RowSet set, RowBuffer& scratch) const { return usable(set) ? in_place(set) : scratch.get(); }
+
+  Rows read(RowSet set, RowBuffer& scratch) const {
+    const Rows rows = place(set, scratch);
+    if (!usable(set)) copy_to(rows, set);
+    return rows;
+  }
+
+  // Finishes rows that were computed at `place`.
+  void commit(RowSet set, Rows rows) const {
+    if (!usable(set)) write(set, rows);
+  }
+
+  void copy_to(Rows target, RowSet set) const {
+    if (!data_) return fill_zero(target, set.count, columns_);
+    with_type(dtype_, data_, [&](auto* data) {
+      if (column_stride_ == 1) {
+        for (int64_t i = 0; i < set.count; ++i) copy_row(target[i], data + set[i] * row_stride_);
+      } else if (row_stride_ == 1 && !set.index) {
+        copy_transposed(target, data + set.first, column_stride_, set.count, columns_);
+      } else {
+        for (int64_t i = 0; i < set.count; ++i) copy_strided(target[i], data + set[i] * row_stride_);
+      }
+    });
+  }
+
+  // Only for results, whose rows are contiguous.
+  void write(RowSet set, Rows source) const {
+    with_type(dtype_, data_, [&](auto* data) {
+      for (int64_t i = 0; i < set.count; ++i) copy_row(data + set[i] * row_stride_, source[i]);
+    });
+  }
+
+  void zero_other_rows(RowSet kept, int64_t row_count) const {
+    if (columns_ == 0) return;
+    for (int64_t row = 0, next = 0; row < row_count; ++row) {
+      if (next < kept.count && kept[next] == row) {
+        ++next;
+      } else {
+        __builtin_memset(data_ + row * row_stride_ * element_size(), 0, columns_ * element_size());
+      }
+    }
+  }
+
+  // target[i][j] = source[j][i], for `rows` × `columns` of the target.
+  template <class T>
+  static void copy_transposed(Rows target, const T* source, int64_t source_stride, int64_t rows,
+                              int64_t columns) {
+    for_vectors(columns, [&](int64_t column, int width) INLINE_LAMBDA {
+      for_vectors(rows, [&](int64_t row, int height) INLINE_LAMBDA {
+        Vec block[kLanes];
+        UNROLL for (int j = 0; j < kLanes; ++j) {
+          block[j] = j < width ? load(source + (column + j) * source_stride + row, height) : Vec{};
+        }
+        transpose(block);
+        UNROLL for (int i = 0; i < kLanes; ++i) if (i < height)
+            store(target[row + i] + column, block[i], width);
+      });
+    });
+  }
+
+ private:
+  int64_t element_size() const { return dtype_ == DType::float32 ? 4 : 2; }
+  bool usable(RowSet set) const {
+    return data_ && dtype_ == DType::float32 && column_stride_ == 1 && !set.index;
+  }
+  Rows in_place(RowSet set) const {
+    return Rows{reinterpret_cast<float*>(data_), row_stride_}.from(set.first);
+  }
+
+  template <class Target, class Source>
+  INLINE void copy_row(Target* target, const Source* source) const {
+    for_vectors(columns_, [&](int64_t c, int n) INLINE_LAMBDA { store(target + c, load(source + c, n), n); });
+  }
+
+  template <class T>
+  void copy_strided(float* target, const T* source) const {
+    if (column_stride_ == 0) {  // The gradient of a sum.
+      const Vec value = splat(load(source, 1)[0]);
+      return for_vectors(columns_, [&](int64_t c, int n) INLINE_LAMBDA { store(target + c, value, n); });
+    }
+    for_vectors(columns_, [&](int64_t c, int n) INLINE_LAMBDA {
+      T values[kLanes] = {};
+      for (int lane = 0; lane < n; ++lane) values[lane] = source[(c + lane) * column_stride_];
+      store(target + c, load(values), n);
+    });
+  }
+
+  char* data_;
+  DType dtype_;
+  int64_t row_stride_, column_stride_, columns_;
+};
+
+}  // namespace
+}  // namespace refseg::cpu

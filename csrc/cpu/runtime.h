@@ -1,0 +1,31 @@
+// The boundary between the kernels, compiled once per instruction set, and the rest, compiled once.
+// The kernels' side uses no torch header and no standard container: of an inline function that several
+// builds share, the linker may keep the AVX-512 copy.
+#pragma once
+
+#include "common/problems.h"
+
+namespace refseg::cpu {
+
+struct KernelTable {
+  void (*word_attention)(const WordAttentionForward&);
+  void (*word_attention_backward)(const WordAttentionBackward&);
+  void (*gather)(const GatherForward&);
+  void (*gather_backward)(const GatherBackward&);
+  void (*distribute)(const DistributeForward&);
+  void (*distribute_backward)(const DistributeBackward&);
+};
+
+extern const KernelTable baseline_kernels, avx2_kernels, avx512_kernels;
+
+int64_t thread_count();
+
+// Runs task(context, 0 … count-1), on torch's threads if `threaded`. A free thread takes the next task,
+// as sentences differ in length.
+void run_tasks(int64_t count, bool threaded, void (*task)(const void*, int64_t), const void* context);
+
+// Aligned to a cache line.
+void* allocate(int64_t bytes);
+void release(void* memory);
+
+}  // namespace refseg::cpu

@@ -1,0 +1,186 @@
+// Softmax over words: query_attention (VLT Eq. 2-3) and, with a tree, propagate (LSCM Eq. 4-8).
+// Tables are [word][query], so the softmax runs down the vector lanes with no horizontal sum.
+#pragma once
+
+#include "cpu/tasks.h"
+
+namespace refseg::cpu {
+namespace {
+
+// One sentence under one head.
+class Sentence {
+ public:
+  Sentence(const WordAttention& problem, int64_t sample)
+      : p(problem),
+        batch_(sample / p.heads),
+        head_(sample % p.heads),
+        real_(p.word_mask, batch_, p.word_count),
+        key_buffer_(p.word_count, p.channels),
+        value_buffer_(p.word_count, p.value_channels),
+        words(real_.rows()),
+        keys(matrix(p.keys, p.channels).read(words, key_buffer_)),
+        values(matrix(p.values, p.value_channels).read(words, value_buffer_)) {}
+
+  Matrix matrix(const Matrices& all, int64_t columns) const { return Matrix(all, batch_, columns, head_); }
+  bool has_tree() const { return p.parents.data; }
+
+  // The queries of a chunk that have a result. With a tree, they are the real words, in one chunk.
+  RowSet live(RowSet chunk) const { return has_tree() || words.count == 0 ? words : chunk; }
+
+  void zero_dead_queries(const Matrices& all, int64_t columns, int64_t chunk) const {
+    if (chunk == 0 && (has_tree() || words.count == 0))
+      matrix(all, columns).zero_other_rows(words, p.query_count);
+  }
+
+  void softmax(Rows queries, int64_t count, Rows table) const {
+    dots(keys, words.count, queries, count, p.channels, table);
+    for_vectors(count, [&](int64_t q, int n) INLINE_LAMBDA {
+      Vec peak = splat(-kInfinity), total{};
+      for (int64_t t = 0; t < words.count; ++t) {
+        const Vec score = load(table[t] + q, n) * p.scale;
+        store(table[t] + q, score);
+        peak = max(peak, score);
+      }
+      for (int64_t t = 0; t < words.count; ++t) {
+        const Vec term = exp(load(table[t] + q) - peak);
+        store(table[t] + q, term);
+        total += term;
+      }
+      const Vec inverse = 1 / total;
+      for (int64_t t = 0; t < words.count; ++t) store(table[t] + q, load(table[t] + q) * inverse);
+    });
+  }
+
+  // target = source ⊙ S, plus `diagonal` times the identity.
+  void apply_tree(Rows target, Rows source, RowSet queries, float diagonal) const {
+    const auto parent = [&](int64_t word) {
+      const int64_t value = p.parents.data[batch_ * p.parents.batch_stride + word * p.parents.word_stride];
+      return static_cast<int32_t>(value >= 0 && value < p.word_count ? value : -1);
+    };
+    for_vectors(queries.count, [&](int64_t q, int n) INLINE_LAMBDA {
+      Ints query{}, query_parent{};
+      for (int lane = 0; lane < n; ++lane) {
+        query[lane] = queries[q + lane];
+        query_parent[lane] = parent(queries[q + lane]);
+      }
+      for (int64_t t = 0; t < words.count; ++t) {
+        const int32_t word = words[t];
+        const Vec value = load(source[t] + q, n), weak = value * p.alpha;
+        const Ints edge = (query_parent == word) | (query == parent(word));
+        store(target[t] + q, query == word ? weak + diagonal : edge ? value : weak);
+      }
+    });
+  }
+
+  // Between a table and the tensor's [query][word] layout.
+  void write_table(const Matrices& all, RowSet queries, Rows table, RowBuffer& scratch) const {
+    const Matrix target = matrix(all, p.word_count);
+    const Rows rows = target.place(queries, scratch);
+    if (words.count < p.word_count) fill_zero(rows, queries.count, p.word_count);
+    if (words.index) {
+      for (int64_t q = 0; q < queries.count; ++q)
+        for (int64_t t = 0; t < words.count; ++t) rows[q][words[t]] = table[t][q];
+    } else {
+      Matrix::copy_transposed({rows.data + words.first, rows.stride}, table.data, table.stride, queries.count,
+                              words.count);
+    }
+    target.commit(queries, rows);
+  }
+
+  void add_to_table(const Matrices& all, RowSet queries, Rows table, RowBuffer& scratch) const {
+    const Rows rows = matrix(all, p.word_count).read(queries, scratch);
+    for (int64_t t = 0; t < words.count; ++t)
+      for (int64_t q = 0, word = words[t]; q < queries.count; ++q) table[t][q] += rows[q][word];
+  }
+
+ private:
+  const WordAttention& p;
+  int64_t batch_, head_;
+  RealWords real_;
+  RowBuffer key_buffer_, value_buffer_;
+
+ public:
+  const RowSet words;
+  const Rows keys, values;
+};
+
+Chunks query_chunks(const WordAttention& p) {
+  const int64_t work = p.word_count * (p.channels + p.value_channels);
+  return p.parents.data ? Chunks(p.batch, 1, p.query_count * work)
+                        : Chunks(p.batch * p.heads, p.query_count, work);
+}
+
+void word_attention(const WordAttentionForward& p) {
+  const int64_t C = p.channels, D = p.value_channels, T = p.word_count;
+  query_chunks(p).run([&](int64_t sample, int64_t chunk, RowSet chunk_rows) {
+    const Sentence sentence(p, sample);
+    RowBuffer query_buffer(kTile, C), output_buffer(kTile, D), table_buffer(2 * T, kTile),
+        weight_buffer(kTile, T);
+    const Rows weights = table_buffer.get(), mixing = sentence.has_tree() ? weights.from(T) : weights;
+    const Matrix output = sentence.matrix(p.output, D);
+    for_tiles(sentence.live(chunk_rows), [&](RowSet rows, bool) {
+      sentence.softmax(sentence.matrix(p.queries, C).read(rows, query_buffer), rows.count, weights);
+      if (sentence.has_tree()) {
+        sentence.apply_tree(mixing, weights, rows, 1);
+        sentence.apply_tree(weights, weights, rows, 0);
+      }
+      sentence.write_table(p.weights, rows, weights, weight_buffer);
+      const Rows result = output.place(rows, output_buffer);
+      spread(mixing, sentence.words.count, sentence.values, rows.count, D, result);
+      output.commit(rows, result);
+    });
+    sentence.zero_dead_queries(p.output, D, chunk);
+    sentence.zero_dead_queries(p.weights, T, chunk);
+  });
+}
+
+void word_attention_backward(const WordAttentionBackward& p) {
+  const int64_t C = p.channels, D = p.value_channels, T = p.word_count;
+  const Chunks chunks = query_chunks(p);
+  const WordSums grad_keys(chunks, p.grad_keys, p.word_mask, T, C, p.heads);
+  const WordSums grad_values(chunks, p.grad_values, p.word_mask, T, D, p.heads);
+  chunks.run([&](int64_t sample, int64_t chunk, RowSet chunk_rows) {
+    const Sentence sentence(p, sample);
+    const RowSet words = sentence.words;
+    RowBuffer query_buffer(kTile, C), output_buffer(kTile, D), result_buffer(kTile, C),
+        weight_buffer(kTile, T);
+    RowBuffer key_buffer(T, C), value_buffer(T, D), table_buffer(3 * T, kTile);
+    const Rows softmax = table_buffer.get(), gradient = softmax.from(T);
+    const Rows mixing = sentence.has_tree() ? softmax.from(2 * T) : softmax;
+    const Rows key_sums = grad_keys.begin(sample, chunk, words, key_buffer);
+    const Rows value_sums = grad_values.begin(sample, chunk, words, value_buffer);
+    const Matrix grad_queries = sentence.matrix(p.grad_queries, C);
+    for_tiles(sentence.live(chunk_rows), [&](RowSet rows, bool later) {
+      // Recomputed: the stored weights are rounded, and the tree may have zeroed some.
+      const Rows queries = sentence.matrix(p.queries, C).read(rows, query_buffer);
+      sentence.softmax(queries, rows.count, softmax);
+      const Rows grad_output = sentence.matrix(p.grad_output, D).read(rows, output_buffer);
+      dots(sentence.values, words.count, grad_output, rows.count, D, gradient);
+      if (p.grad_weights.data) sentence.add_to_table(p.grad_weights, rows, gradient, weight_buffer);
+      if (sentence.has_tree()) {
+        sentence.apply_tree(mixing, softmax, rows, 1);
+        sentence.apply_tree(gradient, gradient, rows, 0);
+      }
+      collect(mixing, words.count, grad_output, rows.count, D, value_sums, later);
+      for_vectors(rows.count, [&](int64_t q, int n) INLINE_LAMBDA {
+        Vec delta{};
+        for (int64_t t = 0; t < words.count; ++t) delta += load(softmax[t] + q) * load(gradient[t] + q, n);
+        for (int64_t t = 0; t < words.count; ++t) {
+          store(gradient[t] + q, load(softmax[t] + q) * (load(gradient[t] + q, n) - delta) * p.scale);
+        }
+      });
+      collect(gradient, words.count, queries, rows.count, C, key_sums, later);
+      const Rows result = grad_queries.place(rows, result_buffer);
+      spread(gradient, words.count, sentence.keys, rows.count, C, result);
+      grad_queries.commit(rows, result);
+    });
+    sentence.zero_dead_queries(p.grad_queries, C, chunk);
+    grad_keys.end(sample, words, key_sums);
+    grad_values.end(sample, words, value_sums);
+  });
+  grad_keys.merge();
+  grad_values.merge();
+}
+
+}  // namespace
+}  // namespace refseg::cpu

@@ -1,0 +1,8 @@
+# What takes no tensor. Built without torch, whose own copy of pybind11 refuses the stable ABI before 2.13.
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(pybind11 CONFIG REQUIRED)
+
+pybind11_add_module(_refseg_fast NO_EXTRAS module.cpp)
+set_target_properties(_refseg_fast PROPERTIES SUFFIX .so)
+set_source_files_properties(module.cpp PROPERTIES COMPILE_DEFINITIONS
+  "SOURCE_DIGEST=\"${SOURCE_DIGEST}\";CUDA_ABSENT=\"${CUDA_ABSENT}\";COMPILER=\"${CMAKE_CXX_COMPILER_ID} ${CMAKE_CXX_COMPILER_VERSION}\"")

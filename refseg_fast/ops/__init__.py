@@ -1,0 +1,26 @@
+"""Fused, differentiable operators.
+
+B is the batch, T words, N pixels, Q queries, C and D channels. For every operator:
+
+- `word_mask` is `[B,T]`, True or 1 for a real word: the opposite of torch's `key_padding_mask`. What a
+  padded slot holds, NaN included, affects nothing, and its outputs and gradients are zero.
+- `scale=None` means 1/√C.
+- Inputs may have any strides. Half precision is accumulated in float32, and autocast is followed.
+"""
+
+from refseg_fast.ops.choice import BackendError, backend_for, use_backend
+from refseg_fast.ops.distribute import distribute
+from refseg_fast.ops.gather import gather
+from refseg_fast.ops.propagate import propagate, tree_adjacency
+from refseg_fast.ops.query_attention import query_attention
+
+__all__ = [
+    "BackendError",
+    "backend_for",
+    "distribute",
+    "gather",
+    "propagate",
+    "query_attention",
+    "tree_adjacency",
+    "use_backend",
+]

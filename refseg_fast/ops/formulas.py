@@ -1,0 +1,41 @@
+"""Pieces of the plain-torch formulas that several operators share."""
+
+import contextlib
+
+import torch
+from torch import Tensor
+
+SMALLEST_NORM = 1e-6
+
+
+def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+    device = tensor.device.type
+    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
+        return torch.autocast(device, enabled=False)
+    return contextlib.nullcontext()
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In float32 at least."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def real_rows(rows: Tensor, word_mask: Tensor | None) -> Tensor:
+    """Zeroes the padded rows of `[B,...,T,C]`. It selects, as a product with zero would keep NaN."""
+    if word_mask is None:
+        return rows
+    return torch.where(word_mask[:, None, :, None] if rows.dim() == 4 else word_mask[:, :, None], rows, 0)
+
+
+def softmax_over_words(queries: Tensor, keys: Tensor, word_mask: Tensor | None, scale: float) -> Tensor:
+    scores = widened(queries) @ widened(real_rows(keys, word_mask)).mT * scale
+    if word_mask is None:
+        return scores.softmax(-1)
+    real = word_mask[:, None, None, :] if scores.dim() == 4 else word_mask[:, None, :]
+    # A finite filler keeps a sentence with no real word from giving NaN.
+    return torch.where(real, torch.where(real, scores, torch.finfo(scores.dtype).min).softmax(-1), 0)
+
+
+def unit_length(tensor: Tensor, dim: int = -1) -> Tensor:
+    """Divides by max(L2 norm, 1e-6), in float32 at least."""
+    return torch.nn.functional.normalize(widened(tensor), dim=dim, eps=SMALLEST_NORM).to(tensor.dtype)

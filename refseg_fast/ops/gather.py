@@ -1,0 +1,55 @@
+"""LSCM Eq. 1-3."""
+
+import torch
+from torch import Tensor
+
+from refseg_fast.ops.formulas import real_rows, widened
+from refseg_fast.ops.inputs import boolean_mask, check_alike, follow_autocast, score_scale, shape_error
+from refseg_fast.ops.operator import Operator
+
+
+def gather(
+    words: Tensor, pixels: Tensor, *, word_mask: Tensor | None = None, scale: float | None = None
+) -> tuple[Tensor, Tensor]:
+    """Each word takes a weighted mean of the pixels.
+
+    Args:
+        words: `[B,T,C]`.
+        pixels: `[B,N,C]`.
+        word_mask: `[B,T]`, True for a real word.
+        scale: multiplies the scores; 1/√C by default.
+
+    Returns:
+        `nodes [B,T,C]` = attention·pixels, and `attention [B,T,N]` = softmax(scale·words·pixelsᵀ), which is
+        float32 for half-precision inputs too.
+    """
+    words, pixels = follow_autocast(words, pixels)
+    w, p = words.shape, pixels.shape
+    if len(w) != 3 or len(p) != 3 or w[0] != p[0] or w[2] != p[2]:
+        raise shape_error("gather", "words [B,T,C] and pixels [B,N,C]", words, pixels)
+    check_alike("gather", words, pixels)
+    return _OPERATOR(words, pixels, boolean_mask("gather", word_mask, words), score_scale(scale, w[2]))
+
+
+def _formula(words: Tensor, pixels: Tensor, word_mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
+    wide = widened(pixels)
+    attention = real_rows((widened(real_rows(words, word_mask)) * scale @ wide.mT).softmax(-1), word_mask)
+    return real_rows(attention @ wide, word_mask).to(words.dtype), attention
+
+
+def _fake(words: Tensor, pixels: Tensor, *_: object) -> tuple[Tensor, Tensor]:
+    return words.new_empty(words.shape), words.new_empty(
+        *words.shape[:2], pixels.shape[1], dtype=torch.float32
+    )
+
+
+_OPERATOR = Operator(
+    "gather",
+    differentiable=["words", "pixels"],
+    others=["Tensor? word_mask"],
+    options=["float scale"],
+    results=["nodes", "attention"],
+    formula=_formula,
+    fake=_fake,
+    backward_needs_results=True,
+)

@@ -1,0 +1,48 @@
+"""Checks and conversions that the operators share. They run on every call, so the good case is short."""
+
+import torch
+from torch import Tensor
+
+
+def follow_autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Casts as autocast would for a matrix product: to the user's dtype, leaving float64 alone."""
+    if not torch._C._is_any_autocast_enabled():
+        return tensors
+    device = tensors[0].device.type
+    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
+        return tensors
+    dtype = torch.get_autocast_dtype(device)
+    return tuple(t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors)
+
+
+def check_alike(operator: str, first: Tensor, *others: Tensor) -> None:
+    dtype, device = first.dtype, first.device
+    for tensor in others:
+        if tensor.dtype != dtype or not dtype.is_floating_point:
+            raise TypeError(f"{operator} needs inputs of one floating dtype, got {dtype} and {tensor.dtype}")
+        if tensor.device != device:
+            raise ValueError(f"{operator} needs inputs on one device, got {device} and {tensor.device}")
+
+
+def shape_error(operator: str, expected: str, *tensors: Tensor) -> ValueError:
+    return ValueError(f"{operator} expects {expected}, got {', '.join(str(list(t.shape)) for t in tensors)}")
+
+
+def check_per_word(operator: str, name: str, values: Tensor, words: Tensor) -> None:
+    """Checks that `values` is `[B,T]` and on the device of `words`, `[B,...,T,C]`."""
+    shape = words.shape
+    if values.shape != (shape[0], shape[-2]):
+        raise shape_error(operator, f"{name} [B,T] = {[shape[0], shape[-2]]}", values)
+    if values.device != words.device:
+        raise ValueError(f"{operator} needs {name} on {words.device}, got {values.device}")
+
+
+def boolean_mask(operator: str, word_mask: Tensor | None, words: Tensor) -> Tensor | None:
+    if word_mask is None:
+        return None
+    check_per_word(operator, "word_mask", word_mask, words)
+    return word_mask if word_mask.dtype == torch.bool else word_mask != 0
+
+
+def score_scale(scale: float | None, channels: int) -> float:
+    return max(channels, 1) ** -0.5 if scale is None else float(scale)

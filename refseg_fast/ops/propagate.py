@@ -1,0 +1,100 @@
+"""LSCM Eq. 4-8."""
+
+import torch
+from torch import Tensor
+
+from refseg_fast.ops.formulas import real_rows, softmax_over_words, widened
+from refseg_fast.ops.inputs import (
+    boolean_mask,
+    check_alike,
+    check_per_word,
+    follow_autocast,
+    score_scale,
+    shape_error,
+)
+from refseg_fast.ops.operator import Operator
+from refseg_fast.ops.query_attention import word_attention_fake
+
+
+def propagate(
+    queries: Tensor,
+    keys: Tensor,
+    nodes: Tensor,
+    parents: Tensor,
+    *,
+    word_mask: Tensor | None = None,
+    alpha: float = 0.1,
+    scale: float | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Mixes word nodes along a dependency tree.
+
+    Args:
+        queries: `[B,T,C]`.
+        keys: `[B,T,C]`.
+        nodes: `[B,T,D]`.
+        parents: integer `[B,T]`, each word's parent as a position along T. A root's is itself or -1.
+        word_mask: `[B,T]`, True for a real word.
+        alpha: the weight of a pair of words that the tree does not join; a tree's edge has 1.
+        scale: multiplies the scores; 1/√C by default.
+
+    Returns:
+        `mixed [B,T,D]` = (adjacency + I)·nodes, and `adjacency [B,T,T]`: softmax(scale·queries·keysᵀ) times
+        each pair's weight, not renormalised.
+    """
+    queries, keys, nodes = follow_autocast(queries, keys, nodes)
+    shape = tuple(queries.shape)
+    if len(shape) != 3 or keys.shape != shape or tuple(nodes.shape)[:-1] != shape[:2]:
+        raise shape_error(
+            "propagate", "queries [B,T,C], keys [B,T,C] and nodes [B,T,D]", queries, keys, nodes
+        )
+    check_alike("propagate", queries, keys, nodes)
+    check_per_word("propagate", "parents", parents, keys)
+    if parents.dtype != torch.int64:
+        if parents.is_floating_point() or parents.is_complex() or parents.dtype == torch.bool:
+            raise TypeError(f"propagate needs integer parents, got {parents.dtype}")
+        parents = parents.long()
+    word_mask = boolean_mask("propagate", word_mask, keys)
+    return _OPERATOR(queries, keys, nodes, parents, word_mask, float(alpha), score_scale(scale, shape[2]))
+
+
+def tree_adjacency(
+    queries: Tensor,
+    keys: Tensor,
+    parents: Tensor,
+    *,
+    word_mask: Tensor | None = None,
+    alpha: float = 0.1,
+    scale: float | None = None,
+) -> Tensor:
+    """The adjacency of `propagate` alone, `[B,T,T]`."""
+    no_nodes = queries.detach()[..., :0]
+    return propagate(queries, keys, no_nodes, parents, word_mask=word_mask, alpha=alpha, scale=scale)[1]
+
+
+def _formula(
+    queries: Tensor,
+    keys: Tensor,
+    nodes: Tensor,
+    parents: Tensor,
+    word_mask: Tensor | None,
+    alpha: float,
+    scale: float,
+) -> tuple[Tensor, Tensor]:
+    softmax = softmax_over_words(real_rows(queries, word_mask), keys, word_mask, scale)
+    positions = torch.arange(parents.shape[1], device=parents.device)
+    is_child = (parents[:, :, None] == positions) & (positions[:, None] != positions)
+    adjacency = real_rows(torch.where(is_child | is_child.mT, softmax, softmax * alpha), word_mask)
+    real_nodes = widened(real_rows(nodes, word_mask))
+    mixed = real_rows(adjacency @ real_nodes + real_nodes, word_mask)
+    return mixed.to(nodes.dtype), adjacency.to(nodes.dtype)
+
+
+_OPERATOR = Operator(
+    "propagate",
+    differentiable=["queries", "keys", "nodes"],
+    others=["Tensor parents", "Tensor? word_mask"],
+    options=["float alpha", "float scale"],
+    results=["mixed", "adjacency"],
+    formula=_formula,
+    fake=word_attention_fake,
+)

@@ -1,0 +1,1 @@
+"""The papers' equations as literal eager PyTorch: the oracle for the tests and the baseline for speed."""

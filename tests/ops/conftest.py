@@ -1,0 +1,63 @@
+"""Every test that takes `target` runs on each backend and instruction set that this machine has.
+
+REFSEG_FAST_TEST_BACKENDS, a list with commas, narrows that down.
+"""
+
+import os
+from dataclasses import dataclass
+
+import pytest
+import torch
+
+from refseg_fast.ops.choice import BACKENDS, CPU
+
+
+@dataclass(frozen=True)
+class Target:
+    backend: str
+    device: str
+    instruction_set: str | None = None
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float16)
+
+    def __str__(self):
+        return f"{self.backend}-{self.instruction_set or self.device}"
+
+
+def targets():
+    # No skip for the CPU kernels: without them the suite must fail.
+    found = [Target("torch", "cpu"), *(Target("cpu", "cpu", name) for name in CPU.instruction_sets())]
+    found += [
+        Target(name, backend.device_type)
+        for name, backend in BACKENDS.items()
+        if name != "cpu" and backend.unusable is None
+    ]
+    wanted = os.environ.get("REFSEG_FAST_TEST_BACKENDS")
+    return [target for target in found if not wanted or target.backend in wanted.split(",")]
+
+
+def select(target):
+    if target.instruction_set:
+        CPU.library.use_instruction_set(target.instruction_set)
+    # Makes torch.empty fill with NaN, so that a result which a kernel forgot to write shows.
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield target
+    torch.use_deterministic_algorithms(False)
+    CPU.library.use_instruction_set(CPU.instruction_sets()[-1])
+
+
+@pytest.fixture(params=targets(), ids=str)
+def target(request):
+    yield from select(request.param)
+
+
+@pytest.fixture(params=list({t.backend: t for t in targets() if t.backend != "torch"}.values()), ids=str)
+def kernel_target(request):
+    """Each kernel backend once, for what does not depend on the instruction set."""
+    yield from select(request.param)
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=lambda d: str(d)[6:])
+def dtype(request, target):
+    if request.param not in target.dtypes:
+        pytest.skip(f"{target} cannot compute in {request.param}")
+    return request.param

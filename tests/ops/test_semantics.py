@@ -1,0 +1,89 @@
+"""What is particular to each operator, and the formula itself against independent statements of it."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from refseg_fast import ops
+from refseg_fast.ops.cases import VARIANTS, error_share, make_case
+from refseg_fast.reference import ops as reference
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_formula_is_the_papers(variant):
+    mask = torch.tensor([[1, 1, 0, 1, 0], [1, 1, 1, 1, 1]], dtype=torch.bool)
+    case = make_case(variant, batch=2, words=5, rows=9, channels=6, word_mask=mask, dtype=torch.float64)
+    rows = mask if variant == "propagate" else ...
+    for ours, literal in zip(case.forward(), case.forward(reference), strict=True):
+        torch.testing.assert_close(ours[rows], literal[rows], rtol=0, atol=1e-13)
+
+
+def test_query_attention_with_heads_is_sdpa(target):
+    mask = torch.tensor([[1, 1, 0, 1, 0], [0, 1, 1, 1, 1]], dtype=torch.bool)
+    case = make_case(
+        "query_attention",
+        batch=2,
+        heads=3,
+        words=5,
+        rows=70,
+        channels=12,
+        word_mask=mask,
+        device=target.device,
+    ).map(lambda t: t.transpose(1, 2).contiguous().transpose(1, 2))
+    assert error_share(case, target.backend) <= 1
+    with ops.use_backend(target.backend):
+        output, _ = case.forward()
+    expected = F.scaled_dot_product_attention(*case.inputs, case.options["word_mask"][:, None, None])
+    torch.testing.assert_close(output, expected, rtol=1e-4, atol=1e-5)
+
+
+@pytest.mark.parametrize("root", [1, -1, 2**32])
+def test_tree_weights_by_hand(target, root):
+    # 0 → 1 ← 2 ← 3, and a tree of one word. Equal scores give every pair a fifth.
+    parents = torch.tensor([[1, root, 1, 2, 4]], device=target.device)
+    same = torch.ones(1, 5, 3, device=target.device)
+    with ops.use_backend(target.backend):
+        adjacency = ops.tree_adjacency(same, same, parents, alpha=0.25)
+    expected = torch.full((5, 5), 0.25)
+    expected[[0, 1, 1, 2, 2, 3], [1, 0, 2, 1, 3, 2]] = 1
+    torch.testing.assert_close(adjacency[0].cpu(), expected / 5)
+
+
+@pytest.mark.parametrize("alpha", [0.0, 1.0])
+def test_propagate_at_the_ends_of_alpha(target, alpha):
+    case = make_case("propagate", batch=2, words=6, rows=1, channels=10, device=target.device)
+    case.inputs[3] = case.inputs[3].int()
+    case.options |= {"alpha": alpha, "scale": 0.2}
+    assert error_share(case, target.backend) <= 1
+
+
+def test_tree_adjacency_gradients(target):
+    case = make_case("propagate", batch=2, words=6, rows=1, channels=10, device=target.device)
+    case.operator = "tree_adjacency"
+    del case.inputs[2]
+    assert error_share(case, target.backend) <= 1
+
+
+def test_gather_attention_stays_float32(target, dtype):
+    case = make_case("gather", batch=1, words=2, rows=9, channels=4, dtype=dtype, device=target.device)
+    with ops.use_backend(target.backend):
+        nodes, attention = case.forward()
+    assert (nodes.dtype, attention.dtype) == (dtype, torch.float32)
+    torch.testing.assert_close(attention.sum(-1).cpu(), torch.ones(1, 2))
+
+
+def test_distribute_below_the_smallest_norm(target):
+    case = make_case("distribute_normalized", batch=2, words=3, rows=9, channels=20, device=target.device)
+    case.inputs[0][:, :, 2] = 0
+    case.inputs[0][:, :, 5] = 1e-9
+    assert error_share(case, target.backend) <= 1
+
+
+def test_distribute_with_nodes_that_nearly_cancel(target):
+    case = make_case("distribute_normalized", batch=1, words=2, rows=9, channels=40, device=target.device)
+    attention, nodes = case.inputs
+    attention[:] = 0.5
+    nodes[0, 1] = -nodes[0, 0] + 1e-4 * nodes[0, 1]
+    with ops.use_backend(target.backend):
+        (pixels,) = case.forward()
+    torch.testing.assert_close(pixels[0, 0], F.normalize(nodes[0].double().sum(0), dim=0).float())
