@@ -11,11 +11,12 @@ CORE_OPERATORS = frozenset({"query_attention", "gather", "propagate", "distribut
 
 
 class Backend:
-    """A set of kernels. Everything but `kernel` is traced by `torch.compile`, so it must stay plain Python."""
+    """A set of kernels. `torch.compile` traces everything but `kernel`, so that must stay plain Python."""
 
     name: str
     device_type: str
     operators: frozenset[str] = CORE_OPERATORS
+    dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float16)
     unusable: str | None = None
     """Why the backend cannot run on this machine at all."""
 

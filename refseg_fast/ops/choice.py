@@ -10,15 +10,21 @@ import torch
 from torch.autograd import forward_ad
 
 from refseg_fast.ops.backend import CORE_OPERATORS, Backend, CpuBackend
+from refseg_fast.ops.cuda import CudaBackend
 from refseg_fast.ops.inputs import follow_autocast
+from refseg_fast.ops.triton import TritonBackend
 
 CPU = CpuBackend()
-BACKENDS: dict[str, Backend] = {"cpu": CPU}
+BACKENDS: dict[str, Backend] = {"cpu": CPU, "cuda": CudaBackend(), "triton": TritonBackend()}
 
-# For CUDA tensors, fastest first.
-GPU_PREFERENCE: dict[str, tuple[str, ...]] = {}
-
-KERNEL_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+# For CUDA tensors, fastest first. Reasoned, not yet measured: the small operators are bound by their launch,
+# which is cheaper in CUDA, and at 20 words the large ones need Triton's tensor cores.
+GPU_PREFERENCE = {
+    "query_attention": ("cuda", "triton"),
+    "propagate": ("cuda", "triton"),
+    "gather": ("triton", "cuda"),
+    "distribute": ("triton", "cuda"),
+}
 
 if CPU.unusable:
     warnings.warn(f"refseg_fast runs on the CPU without its kernels, because {CPU.unusable}", stacklevel=2)
@@ -88,8 +94,8 @@ def _refusal(backend: Backend, operator: str, inputs: Sequence[Any]) -> str | No
         return backend.unusable
     if not (tensor.is_cpu if backend.device_type == "cpu" else tensor.is_cuda):
         return f"it takes {backend.device_type} tensors, and these are on {tensor.device}"
-    if tensor.dtype not in KERNEL_DTYPES:
-        return f"it takes float32, bfloat16 and float16, not {tensor.dtype}"
+    if tensor.dtype not in backend.dtypes:
+        return f"it takes {backend.dtypes}, not {tensor.dtype}"
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return "torch.func transforms and forward-mode derivatives need the torch backend"
     if inputs[0].numel() == 0 or tensor.numel() == 0:

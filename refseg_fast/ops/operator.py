@@ -70,7 +70,7 @@ class Operator:
         return backend.kernel(self.name)(*inputs)
 
     def _eager_route(self) -> Callable[..., Any]:
-        """The small operators take less time than the dispatcher's Python layers, so eager calls skip those."""
+        """Skips the dispatcher's Python layers, which take longer than the small kernels do."""
 
         def forward(ctx: Any, *inputs: Any) -> Any:
             results = inputs[-1].kernel(self.name)(*inputs[:-1])

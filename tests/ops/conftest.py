@@ -27,7 +27,7 @@ def targets():
     # No skip for the CPU kernels: without them the suite must fail.
     found = [Target("torch", "cpu"), *(Target("cpu", "cpu", name) for name in CPU.instruction_sets())]
     found += [
-        Target(name, backend.device_type)
+        Target(name, backend.device_type, dtypes=backend.dtypes)
         for name, backend in BACKENDS.items()
         if name != "cpu" and backend.unusable is None
     ]

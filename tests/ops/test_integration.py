@@ -52,7 +52,7 @@ def test_compiles_once_for_all_lengths(variant, kernel_target):
         results = results if isinstance(results, tuple) else (results,)
         found = [*results, *torch.autograd.grad(results, [t for t in case.inputs if t.requires_grad], grads)]
         torch.testing.assert_close(found, case.run(kernel_target.backend, grads))
-    assert "refseg_fast" in counter.graphs[0].code
+    assert "refseg_fast" in counter.graphs[-1].code
 
 
 def test_second_derivative_raises(variant, kernel_target):
