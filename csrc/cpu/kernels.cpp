@@ -1,12 +1,16 @@
 // Compiled once per instruction set. Everything but the table has internal linkage.
+#include "cpu/conv_lstm_cell.h"
 #include "cpu/distribute.h"
 #include "cpu/gather.h"
+#include "cpu/mutan.h"
 #include "cpu/word_attention.h"
 
 namespace refseg::cpu {
 
 const KernelTable KERNEL_TABLE{
-    word_attention, word_attention_backward, gather, gather_backward, distribute, distribute_backward,
+    word_attention, word_attention_backward, gather, gather_backward,
+    distribute,     distribute_backward,     mutan,  mutan_backward,
+    conv_lstm_cell, conv_lstm_cell_backward,
 };
 
 }  // namespace refseg::cpu

@@ -3,6 +3,7 @@
 #include <vector>
 
 #include "common/operators.h"
+#include "cpu/helper_operators.h"
 #include "cpu/runtime.h"
 
 namespace refseg::cpu {
@@ -54,17 +55,25 @@ struct Cpu {
   static void run(const GatherBackward& p, const Call&) { kernels->gather_backward(p); }
   static void run(const DistributeForward& p, const Call&) { kernels->distribute(p); }
   static void run(const DistributeBackward& p, const Call&) { kernels->distribute_backward(p); }
+  static void run(const MutanForward& p, const Call&) { kernels->mutan(p); }
+  static void run(const MutanBackward& p, const Call&) { kernels->mutan_backward(p); }
+  static void run(const ConvLstmCellForward& p, const Call&) { kernels->conv_lstm_cell(p); }
+  static void run(const ConvLstmCellBackward& p, const Call&) { kernels->conv_lstm_cell_backward(p); }
 };
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY(refseg_fast_cpu, library) {
   Operators<Cpu>::define(library);
+  HelperOperators<Cpu>::define(library);
   library.def("instruction_sets() -> str");
   library.def("use_instruction_set(str name) -> ()");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(refseg_fast_cpu, CPU, library) { Operators<Cpu>::implement(library); }
+STABLE_TORCH_LIBRARY_IMPL(refseg_fast_cpu, CPU, library) {
+  Operators<Cpu>::implement(library);
+  HelperOperators<Cpu>::implement(library);
+}
 
 STABLE_TORCH_LIBRARY_IMPL(refseg_fast_cpu, CompositeExplicitAutograd, library) {
   library.impl("instruction_sets", TORCH_BOX(&instruction_sets));

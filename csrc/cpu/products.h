@@ -53,17 +53,6 @@ void dot_block(Rows words, const float* const (&tile)[4], int64_t channels, Rows
   }
 }
 
-// The table's rows need room for `tile_rows` rounded up to four.
-void dots(Rows words, int64_t word_count, Rows tile, int64_t tile_rows, int64_t channels, Rows table) {
-  for (int64_t n = 0, last = tile_rows - 1; n <= last; n += 4) {
-    const float* const rows[4] = {tile[n], tile[min(n + 1, last)], tile[min(n + 2, last)],
-                                  tile[min(n + 3, last)]};
-    for_blocks<kDotWords>(word_count, [&]<int Words>(int64_t t) INLINE_LAMBDA {
-      dot_block<Words>(words.from(t), rows, channels, {table[t] + n, table.stride});
-    });
-  }
-}
-
 // target[i] (+)= Σₖ weights[i·target_step + k·source_step] · source[k]
 struct Combination {
   const float* weights;
@@ -111,6 +100,26 @@ __attribute__((noinline)) void combine_rows(const Combination p, int64_t first) 
 void combine(const Combination& p, int64_t target_rows) {
   for_blocks<kCombineRows>(target_rows,
                            [&]<int Height>(int64_t first) INLINE_LAMBDA { combine_rows<Height>(p, first); });
+}
+
+constexpr int64_t kNarrow = 128;
+
+// The table's rows need room for kTile values.
+void dots(Rows words, int64_t word_count, Rows tile, int64_t tile_rows, int64_t channels, Rows table) {
+  // With few channels for so many words, turning the tile costs less than the horizontal sums would.
+  if (channels <= min(kNarrow, 8 * word_count)) {
+    alignas(64) float storage[kNarrow * kTile];
+    const Rows turned{storage, kTile};
+    Matrix::copy_transposed(turned, tile.data, tile.stride, channels, tile_rows);
+    return combine({words.data, words.stride, 1, turned, channels, tile_rows, table, false}, word_count);
+  }
+  for (int64_t n = 0, last = tile_rows - 1; n <= last; n += 4) {
+    const float* const rows[4] = {tile[n], tile[min(n + 1, last)], tile[min(n + 2, last)],
+                                  tile[min(n + 3, last)]};
+    for_blocks<kDotWords>(word_count, [&]<int Words>(int64_t t) INLINE_LAMBDA {
+      dot_block<Words>(words.from(t), rows, channels, {table[t] + n, table.stride});
+    });
+  }
 }
 
 INLINE void collect(Rows table, int64_t word_count, Rows tile, int64_t tile_rows, int64_t channels,

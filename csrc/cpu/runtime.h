@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/problems.h"
+#include "cpu/helper_problems.h"
 
 namespace refseg::cpu {
 
@@ -14,6 +15,10 @@ struct KernelTable {
   void (*gather_backward)(const GatherBackward&);
   void (*distribute)(const DistributeForward&);
   void (*distribute_backward)(const DistributeBackward&);
+  void (*mutan)(const MutanForward&);
+  void (*mutan_backward)(const MutanBackward&);
+  void (*conv_lstm_cell)(const ConvLstmCellForward&);
+  void (*conv_lstm_cell_backward)(const ConvLstmCellBackward&);
 };
 
 extern const KernelTable baseline_kernels, avx2_kernels, avx512_kernels;

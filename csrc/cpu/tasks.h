@@ -46,9 +46,9 @@ class Chunks {
 
 // Calls body(tile, whether it is not the first).
 template <class Body>
-INLINE void for_tiles(RowSet rows, Body body) {
-  for (int64_t first = 0; first < rows.count; first += kTile) {
-    body(rows.slice(first, min(kTile, rows.count - first)), first > 0);
+INLINE void for_tiles(RowSet rows, Body body, int64_t height = kTile) {
+  for (int64_t first = 0; first < rows.count; first += height) {
+    body(rows.slice(first, min(height, rows.count - first)), first > 0);
   }
 }
 

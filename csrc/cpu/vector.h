@@ -166,5 +166,20 @@ INLINE Vec exp(Vec x) {
 }
 INLINE float exp(float x) { return exp(splat(x))[0]; }
 
+// The argument order lets NaN through.
+INLINE Vec clamp(Vec x, float bound) { return max(splat(-bound), min(splat(bound), x)); }
+
+// From e^2x - 1, formed without cancellation, so that small values keep their precision.
+INLINE Vec tanh(Vec x) {
+  const Exponential e(clamp(x + x, 20));
+  const Vec above_one = e.power * e.fraction + (e.power - 1);
+  return above_one / (above_one + 2);
+}
+
+INLINE Vec sigmoid(Vec x) {
+  const Exponential e(clamp(-x, 80));
+  return 1 / (e.power * e.fraction + (e.power + 1));
+}
+
 }  // namespace
 }  // namespace refseg::cpu

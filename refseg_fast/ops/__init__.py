@@ -9,16 +9,20 @@ B is the batch, T words, N pixels, Q queries, C and D channels. For every operat
 """
 
 from refseg_fast.ops.choice import BackendError, backend_for, use_backend
+from refseg_fast.ops.conv_lstm_cell import conv_lstm_cell
 from refseg_fast.ops.distribute import distribute
 from refseg_fast.ops.gather import gather
+from refseg_fast.ops.mutan import mutan
 from refseg_fast.ops.propagate import propagate, tree_adjacency
 from refseg_fast.ops.query_attention import query_attention
 
 __all__ = [
     "BackendError",
     "backend_for",
+    "conv_lstm_cell",
     "distribute",
     "gather",
+    "mutan",
     "propagate",
     "query_attention",
     "tree_adjacency",

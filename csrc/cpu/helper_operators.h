@@ -1,0 +1,110 @@
+// The CPU-only helper operators as torch sees them, in the manner of common/operators.h.
+#pragma once
+
+#include <tuple>
+
+#include "common/tensors.h"
+#include "cpu/helper_problems.h"
+
+namespace refseg::cpu {
+
+template <class Device>
+class HelperOperators {
+  static void read(Mutan& p, const Call& call, const Tensor& vision, const Tensor& language,
+                   const Tensor& image_index, double length) {
+    STD_TORCH_CHECK(vision.numel() > 0 && language.numel() > 0, "the kernels take no empty tensors");
+    p.images = vision.size(0);
+    p.pixel_count = vision.size(1);
+    p.expressions = language.size(0);
+    p.heads = language.size(1);
+    p.channels = language.size(2);
+    p.vision = call.read(vision, {p.images, p.pixel_count, p.heads * p.channels});
+    p.language = call.read(language, {p.expressions, p.heads, p.channels});
+    call.check(image_index, {p.expressions}, ScalarType::Long);
+    p.image_index = static_cast<const int64_t*>(image_index.const_data_ptr());
+    p.index_stride = image_index.stride(0);
+    p.length = length;
+    for (int64_t expression = 0; expression < p.expressions; ++expression) {
+      const int64_t image = p.image_index[expression * p.index_stride];
+      STD_TORCH_CHECK(image >= 0 && image < p.images, "image_index holds ", image, " for ", p.images,
+                      " images");
+    }
+  }
+
+  static Tensor mutan(Tensor vision, Tensor language, Tensor image_index, double length) {
+    const Call call(vision);
+    MutanForward p;
+    read(p, call, vision, language, image_index, length);
+    Tensor fused = call.allocate(p.fused, {p.expressions, p.pixel_count, p.channels});
+    Device::run(p, call);
+    return fused;
+  }
+
+  static std::tuple<Tensor, Tensor> mutan_backward(Tensor grad_fused, Tensor vision, Tensor language,
+                                                   Tensor image_index, double length) {
+    const Call call(vision);
+    MutanBackward p;
+    read(p, call, vision, language, image_index, length);
+    p.grad_fused = call.read(grad_fused, {p.expressions, p.pixel_count, p.channels});
+    std::tuple results{call.allocate(p.grad_vision, vision.sizes()),
+                       call.allocate(p.grad_language, language.sizes())};
+    Device::run(p, call);
+    return results;
+  }
+
+  static void read(ConvLstmCell& p, const Call& call, const Tensor& gates, const Tensor& cell,
+                   const Tensor& parameters) {
+    STD_TORCH_CHECK(cell.numel() > 0, "the kernels take no empty tensors");
+    p.batch = cell.size(0);
+    p.pixel_count = cell.size(1);
+    p.channels = cell.size(2);
+    p.gates = call.read(gates, {p.batch, p.pixel_count, 4 * p.channels});
+    p.cell = call.read(cell, {p.batch, p.pixel_count, p.channels});
+    p.parameters = call.read_float32(parameters, {1, kCellParameterRows, p.channels});
+  }
+
+  static std::tuple<Tensor, Tensor> conv_lstm_cell(Tensor gates, Tensor cell, Tensor parameters) {
+    const Call call(gates);
+    ConvLstmCellForward p;
+    read(p, call, gates, cell, parameters);
+    std::tuple results{call.allocate(p.hidden, cell.sizes()), call.allocate(p.next_cell, cell.sizes())};
+    Device::run(p, call);
+    return results;
+  }
+
+  static std::tuple<Tensor, Tensor, Tensor> conv_lstm_cell_backward(OptionalTensor grad_hidden,
+                                                                    OptionalTensor grad_next_cell,
+                                                                    Tensor gates, Tensor cell,
+                                                                    Tensor parameters) {
+    const Call call(gates);
+    ConvLstmCellBackward p;
+    read(p, call, gates, cell, parameters);
+    p.grad_hidden = call.read(grad_hidden, cell.sizes());
+    p.grad_next_cell = call.read(grad_next_cell, cell.sizes());
+    std::tuple results{call.allocate(p.grad_gates, gates.sizes()), call.allocate(p.grad_cell, cell.sizes()),
+                       call.allocate_float32(p.grad_parameters, parameters.sizes())};
+    Device::run(p, call);
+    return results;
+  }
+
+ public:
+  static void define(torch::stable::detail::StableLibrary& library) {
+    library.def("mutan(Tensor vision, Tensor language, Tensor image_index, float length) -> Tensor");
+    library.def(
+        "mutan_backward(Tensor grad_fused, Tensor vision, Tensor language, Tensor image_index, float length)"
+        " -> (Tensor, Tensor)");
+    library.def("conv_lstm_cell(Tensor gates, Tensor cell, Tensor parameters) -> (Tensor, Tensor)");
+    library.def(
+        "conv_lstm_cell_backward(Tensor? grad_hidden, Tensor? grad_next_cell, Tensor gates, Tensor cell,"
+        " Tensor parameters) -> (Tensor, Tensor, Tensor)");
+  }
+
+  static void implement(torch::stable::detail::StableLibrary& library) {
+    library.impl("mutan", TORCH_BOX(&mutan));
+    library.impl("mutan_backward", TORCH_BOX(&mutan_backward));
+    library.impl("conv_lstm_cell", TORCH_BOX(&conv_lstm_cell));
+    library.impl("conv_lstm_cell_backward", TORCH_BOX(&conv_lstm_cell_backward));
+  }
+};
+
+}  // namespace refseg::cpu

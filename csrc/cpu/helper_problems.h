@@ -1,0 +1,38 @@
+// What the CPU-only helper operators are given: the models' pointwise chains. Plain data, as in problems.h.
+#pragma once
+
+#include "common/problems.h"
+
+namespace refseg::cpu {
+
+struct Mutan {
+  int64_t images, expressions, pixel_count, heads, channels;
+  Matrices vision, language;
+  const int64_t* image_index;
+  int64_t index_stride;
+  float length;
+};
+struct MutanForward : Mutan {
+  Matrices fused;
+};
+struct MutanBackward : Mutan {
+  Matrices grad_fused;
+  Matrices grad_vision, grad_language;
+};
+
+// The rows of the float32 `parameters`: five gains, five biases, three peepholes.
+constexpr int kCellParameterRows = 13;
+
+struct ConvLstmCell {
+  int64_t batch, pixel_count, channels;
+  Matrices gates, cell, parameters;
+};
+struct ConvLstmCellForward : ConvLstmCell {
+  Matrices hidden, next_cell;
+};
+struct ConvLstmCellBackward : ConvLstmCell {
+  Matrices grad_hidden, grad_next_cell;
+  Matrices grad_gates, grad_cell, grad_parameters;
+};
+
+}  // namespace refseg::cpu

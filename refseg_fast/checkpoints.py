@@ -1,0 +1,103 @@
+"""A model on disk: one safetensors file with all that is needed to run it. Reading one runs no code."""
+
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from refseg_fast.data.vocabulary import Vocabulary
+from refseg_fast.errors import InputError
+from refseg_fast.files import write_atomically
+from refseg_fast.models import ModelConfig, SegmentationModel, build_model
+from refseg_fast.models.config import from_fields
+
+FORMAT_VERSION = 1
+MODEL_FILE = "model.safetensors"
+_KEY = "refseg_fast"
+
+
+@dataclass
+class Checkpoint:
+    model: SegmentationModel
+    vocabulary: Vocabulary
+    parser: str
+    """Which of `refseg_fast.data.parsers` made its words and trees."""
+    training_images: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
+    """Their keys, so that evaluation can report images that the model has seen."""
+    training: dict[str, Any] = field(default_factory=dict)
+    """How it was trained: preset, dataset, partition, seed and step."""
+
+
+def save_checkpoint(
+    path: Path,
+    checkpoint: Checkpoint,
+    state: dict[str, Any] | None = None,
+    tensors: dict[str, Tensor] | None = None,
+) -> None:
+    """`state` and `tensors` are what a training run adds in order to resume."""
+    everything = {f"model.{name}": value for name, value in checkpoint.model.state_dict().items()}
+    everything |= {"training_images": torch.from_numpy(checkpoint.training_images)} | (tensors or {})
+    description = {
+        "format": FORMAT_VERSION,
+        "config": checkpoint.model.config.model_fields(),
+        "vocabulary": checkpoint.vocabulary.words,
+        "parser": checkpoint.parser,
+        "training": checkpoint.training,
+        "state": state,
+    }
+    # Copied, as cuDNN keeps an RNN's weights in one buffer, which safetensors refuses.
+    plain = {
+        name: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in everything.items()
+    }
+    write_atomically(path, safetensors.torch.save(plain, {_KEY: json.dumps(description)}))
+
+
+def model_file(path: str | Path) -> Path:
+    file = Path(path) / MODEL_FILE if Path(path).is_dir() else Path(path)
+    if not file.is_file():
+        raise InputError(f"no checkpoint at {file}: give a run folder or its {MODEL_FILE}")
+    return file
+
+
+def read_description(path: str | Path) -> dict[str, Any]:
+    file = model_file(path)
+    try:
+        with safetensors.safe_open(file, "pt") as opened:
+            description = json.loads((opened.metadata() or {})[_KEY])
+        version = int(description["format"])
+    except safetensors.SafetensorError:
+        raise InputError(
+            f"{file} is cut short, or not a safetensors file: copy the run's {MODEL_FILE} again"
+        ) from None
+    except (KeyError, TypeError, ValueError):
+        raise InputError(
+            f"{file} was not written by refseg_fast: give a run folder or its {MODEL_FILE}"
+        ) from None
+    if version > FORMAT_VERSION:
+        raise InputError(
+            f"{file} has format {version}, and this version reads up to {FORMAT_VERSION}: upgrade refseg_fast"
+        )
+    return description
+
+
+def load_checkpoint(path: str | Path) -> Checkpoint:
+    """The model comes on the CPU, in eval mode."""
+    description, tensors = read_description(path), safetensors.torch.load_file(model_file(path))
+    weights = {name.removeprefix("model."): t for name, t in tensors.items() if name.startswith("model.")}
+    try:
+        vocabulary = Vocabulary(description["vocabulary"])
+        # Building a model draws random numbers, which loading one must not take from the caller.
+        with torch.random.fork_rng(devices=[]):
+            model = build_model(from_fields(ModelConfig, description["config"]), len(vocabulary))
+        model.load_state_dict(weights)
+        images = tensors["training_images"].numpy().copy()
+        return Checkpoint(model.eval(), vocabulary, description["parser"], images, description["training"])
+    except (KeyError, TypeError, RuntimeError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"{model_file(path)} does not match the model that it describes: {cause}") from error

@@ -1,0 +1,48 @@
+"""What the commands share: how the process is set up, and how a failure ends."""
+
+import argparse
+import ctypes
+import os
+import platform
+import sys
+from collections.abc import Callable
+from typing import NoReturn
+
+from refseg_fast._native import NativeUnavailable
+from refseg_fast.errors import InputError
+from refseg_fast.terminal import printable
+
+
+def keep_memory_warm() -> None:
+    """Spares large CPU tensors their page faults, which can cost more than the work on them.
+
+    It must run before torch's first allocation.
+    """
+    os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(mmap_threshold, 1 << 30)
+        mallopt(trim_threshold, (1 << 31) - 1)
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see --help)")
+
+
+def run(main: Callable[[], int | None], *, memory_remedy: str) -> NoReturn:
+    """Exits with main's code. What the user can put right ends in one line, with no traceback."""
+    keep_memory_warm()
+    try:
+        sys.exit(main())
+    except KeyboardInterrupt:
+        sys.exit(130)
+    except (InputError, NativeUnavailable, OSError) as error:
+        message = str(error)
+    except (RuntimeError, MemoryError) as error:
+        out_of_memory = ("out of memory", "can't allocate memory", "bad_alloc")
+        if isinstance(error, RuntimeError) and not any(sign in str(error) for sign in out_of_memory):
+            raise
+        message = f"out of memory: {memory_remedy}"
+    sys.exit(f"error: {printable(message)}")

@@ -1,0 +1,172 @@
+"""From a plan's shares to tensors. Each image and mask is decoded and resized once per batch."""
+
+import contextlib
+import re
+import signal
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from refseg_fast.data.images import Placement, place, square_image, square_mask
+from refseg_fast.data.records import Expression, Sentence, Split
+from refseg_fast.data.sampling import Share
+from refseg_fast.data.vocabulary import Vocabulary
+from refseg_fast.errors import InputError
+from refseg_fast.models import Expressions, ModelConfig
+
+SMALLEST_ZOOM = 0.75
+_SIDE = re.compile("^(left|right)(?=$|most|hand|side)")
+
+
+class TrainingBatch(NamedTuple):
+    images: Tensor
+    """uint8 `[I,3,S,S]`."""
+    expressions: Expressions
+    masks: Tensor
+    """uint8 `[E,S,S]`, from 0 to 255."""
+    weight: float
+
+
+class Sample(NamedTuple):
+    """One expression of a scoring batch."""
+
+    scene: str
+    expression: Expression
+    placement: Placement
+    truth: Tensor
+    """bool, at the image's own size."""
+
+
+class ScoringBatch(NamedTuple):
+    images: Tensor
+    expressions: Expressions
+    samples: list[Sample]
+
+
+@dataclass
+class _Batches(Dataset[Any]):
+    split: Split
+    vocabulary: Vocabulary
+    config: ModelConfig
+
+    def _inputs(
+        self, share: Share, squares: list[Tensor], sentences: list[Sentence], width: int | None = None
+    ) -> tuple[Tensor, Expressions]:
+        image_index = [number for number, group in enumerate(share.groups) for _ in group.expressions]
+        tokens, parents = self.vocabulary.encode(sentences, self.config.text.max_words, width)
+        return torch.stack(squares).permute(0, 3, 1, 2), Expressions(
+            tokens, parents, torch.tensor(image_index)
+        )
+
+
+@dataclass
+class TrainingBatches(_Batches):
+    augment: bool = False
+    fixed_width: bool = False
+    """Pads every batch to the word limit, so that a compiled model sees one length."""
+
+    def __getitem__(self, share: Share) -> TrainingBatch:
+        squares, sentences, masks = [], [], []
+        for group in share.groups:
+            scene = self.split.scene(group.image)
+            image, chosen = scene.image(), [scene.expressions[position] for position in group.expressions]
+            placement, mirror = place(image.shape[:2], self.config.image_size), False
+            if self.augment:
+                zoom, down, across, coin = np.random.default_rng(group.seed).random(4)
+                placement = place(
+                    image.shape[:2], self.config.image_size, 1 - zoom * (1 - SMALLEST_ZOOM), (down, across)
+                )
+                mirror = coin < 0.5 and can_be_mirrored(scene.expressions)
+            square = square_image(image, placement)
+            objects = {
+                number: square_mask(scene.mask(number), placement) for number in {e.object for e in chosen}
+            }
+            squares.append(square.flip(1) if mirror else square)
+            masks += [objects[e.object].flip(1) if mirror else objects[e.object] for e in chosen]
+            sentences += [mirrored(e.sentence) if mirror else e.sentence for e in chosen]
+        width = self.config.text.max_words if self.fixed_width else None
+        return TrainingBatch(
+            *self._inputs(share, squares, sentences, width), torch.stack(masks), share.weight
+        )
+
+
+def can_be_mirrored(expressions: Iterable[Expression]) -> bool:
+    """Only where the sides are known to be told by "left" and "right", and not by a clock or in another language."""
+    words = [word for expression in expressions for word in expression.sentence.words]
+    return any(_SIDE.match(word) for word in words) and not any("clock" in word for word in words)
+
+
+def mirrored(sentence: Sentence) -> Sentence:
+    words = [
+        _SIDE.sub(lambda side: "right" if side[0] == "left" else "left", word) for word in sentence.words
+    ]
+    return sentence._replace(words=words)
+
+
+@dataclass
+class ScoringBatches(_Batches):
+    shuffle_sentences: bool = False
+    """A control: each mask is asked for with a sentence drawn from anywhere in the split."""
+
+    def __getitem__(self, share: Share) -> ScoringBatch:
+        squares, sentences, samples = [], [], []
+        for group in share.groups:
+            scene = self.split.scene(group.image)
+            image, chosen = scene.image(), [scene.expressions[position] for position in group.expressions]
+            placement = place(image.shape[:2], self.config.image_size)
+            squares.append(square_image(image, placement))
+            truths = {
+                number: torch.from_numpy(scene.mask(number) != 0) for number in {e.object for e in chosen}
+            }
+            samples += [Sample(scene.name, e, placement, truths[e.object]) for e in chosen]
+            rng = np.random.default_rng(group.image)
+            sentences += [self._any_sentence(rng) if self.shuffle_sentences else e.sentence for e in chosen]
+        return ScoringBatch(*self._inputs(share, squares, sentences), samples)
+
+    def _any_sentence(self, rng: np.random.Generator) -> Sentence:
+        expressions = self.split.scene(int(rng.integers(self.split.image_count))).expressions
+        return expressions[rng.integers(len(expressions))].sentence
+
+
+@contextlib.contextmanager
+def loading(
+    batches: _Batches, shares: Iterable[Share], workers: int, device: torch.device
+) -> Iterator[Iterator[Any]]:
+    """The shares' batches, in order, made ahead by `workers` processes."""
+    if not workers:
+        yield map(batches.__getitem__, shares)
+        return
+    loader = DataLoader(
+        batches,
+        batch_size=None,
+        sampler=shares,
+        num_workers=workers,
+        collate_fn=_unchanged,
+        pin_memory=device.type == "cuda" and isinstance(batches, TrainingBatches),
+        worker_init_fn=_ignore_stop_signals,
+        # Its own, so that starting the workers takes nothing from the model's random numbers.
+        generator=torch.Generator(),
+    )
+    iterator = iter(loader)
+    try:
+        yield iterator
+    except InputError as error:
+        # The loader has put the worker's traceback in front of the message.
+        raise InputError(str(error).rpartition("InputError: ")[2].strip()) from error
+    finally:
+        iterator._shutdown_workers()  # type: ignore[attr-defined]
+
+
+def _unchanged(batch: Any) -> Any:
+    return batch
+
+
+def _ignore_stop_signals(_: int) -> None:
+    """A terminal or a scheduler signals every process, and the trainer needs its workers until it has saved."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)

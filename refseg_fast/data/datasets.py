@@ -1,0 +1,64 @@
+"""From the user's --data and --dataset to a split."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from refseg_fast.data.annotations import Source
+from refseg_fast.data.cache import cached_split
+from refseg_fast.data.json_lines import JsonLinesSource
+from refseg_fast.data.records import Split
+from refseg_fast.data.refer import DEFAULT_PARTITIONS, ReferSource
+from refseg_fast.data.referit import QUERY_PREFIX, ReferItSource
+from refseg_fast.data.shapes import shapes_split
+from refseg_fast.errors import InputError
+
+DATASETS = (*DEFAULT_PARTITIONS, "referit")
+
+
+@dataclass(kw_only=True)
+class DataConfig:
+    """A dataset.
+
+    Attributes:
+        data: A folder in the refer or the ReferIt layout, or a JSON Lines file. Without it, generated shapes.
+        dataset: For a folder: refcoco, refcoco+, refcocog, refclef or referit. By default, the first there.
+        split_by: The partition: unc, umd, google or berkeley. By default unc, and umd for refcocog.
+        skip_broken: Leaves out, and counts, samples whose files are missing or broken.
+    """
+
+    data: str | None = None
+    dataset: str | None = None
+    split_by: str | None = None
+    skip_broken: bool = False
+
+
+def open_split(config: DataConfig, split: str, parser: str) -> Split:
+    source = open_source(config)
+    return (
+        cached_split(source, split, parser, skip_broken=config.skip_broken) if source else shapes_split(split)
+    )
+
+
+def open_source(config: DataConfig) -> Source | None:
+    """None for the generated shapes."""
+    if config.data is None:
+        if config.dataset or config.split_by:
+            raise InputError("--dataset and --split_by need --data, the folder that holds the dataset")
+        return None
+    path = Path(config.data).expanduser().absolute()
+    if not path.exists():
+        raise InputError(f"{config.data} does not exist: --data is a dataset's folder or a JSON Lines file")
+    if path.is_file():
+        if config.dataset or config.split_by:
+            raise InputError(f"{config.data} is a dataset of its own: leave out --dataset and --split_by")
+        return JsonLinesSource(path)
+    present = [name for name in DEFAULT_PARTITIONS if (path / name).is_dir()]
+    present += ["referit"] if any(path.glob(f"{QUERY_PREFIX}*.json")) else []
+    if config.dataset is None and not present:
+        raise InputError(
+            f"{config.data} holds none of {', '.join(DATASETS)}: for your own data, give a JSON Lines file"
+        )
+    dataset = (config.dataset or present[0]).lower()
+    if dataset not in DATASETS:
+        raise InputError(f"unknown dataset {config.dataset!r}: choose from {', '.join(DATASETS)}")
+    return ReferItSource(path) if dataset == "referit" else ReferSource(path, dataset, config.split_by)

@@ -1,0 +1,127 @@
+"""The user's own dataset: one JSON object per line, with `image`, `text`, `mask` and optionally `split`."""
+
+import collections
+import functools
+import json
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from refseg_fast.data import masks
+from refseg_fast.data.annotations import Annotation, Source
+from refseg_fast.data.parsers import clean_text
+from refseg_fast.data.records import image_key
+from refseg_fast.errors import InputError
+
+MAX_LINE = 16_000_000
+HELD_OUT = 0.1
+
+
+class JsonLinesSource(Source):
+    upright = True
+
+    def __init__(self, file: Path) -> None:
+        self.file, self.dataset = file, file.name
+
+    def inputs(self, split: str) -> list[Path]:
+        return [self.file]
+
+    def read(self, split: str) -> tuple[list[Annotation], list[str]]:
+        labelled = list(self._lines())
+        if not labelled:
+            raise InputError(f"{self.file} is empty: write one JSON object per line")
+        unlabelled = [annotation for annotation, label in labelled if label is None]
+        if len(unlabelled) == len(labelled):
+            held_out = self._held_out({annotation.image for annotation in unlabelled})
+            labelled = [
+                (annotation, "val" if annotation.image in held_out else "train") for annotation in unlabelled
+            ]
+        elif unlabelled:
+            raise InputError(
+                f'{unlabelled[0].origin}: no "split", though other lines have one: give it on all or none'
+            )
+        counts = collections.Counter(str(label) for _, label in labelled)
+        if split not in counts:
+            raise self.unknown_split(split, counts)
+        others = [
+            f"{count} lines are in split {name!r}"
+            for name, count in counts.items()
+            if name not in (split, "train", "val")
+        ]
+        return [annotation for annotation, label in labelled if label == split], others
+
+    def _held_out(self, images: set[Path]) -> set[Path]:
+        """Chosen by name, so that the order of the lines and the place of the folder change nothing."""
+        if len(images) < 2:
+            raise InputError(f"{self.file} has one image, and validation needs another: add more")
+        ranked = sorted(
+            images, key=lambda path: image_key(os.fsencode(os.path.relpath(path, self.file.parent)))
+        )
+        return set(ranked[: max(1, round(HELD_OUT * len(images)))])
+
+    def _lines(self) -> Iterator[tuple[Annotation, str | None]]:
+        try:
+            with self.file.open(encoding="utf-8-sig") as file:
+                for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+                    try:
+                        if line.strip():
+                            yield self._annotation(line, number)
+                    except InputError as error:
+                        raise InputError(f"{self.file}, line {number}: {error}") from None
+        except UnicodeDecodeError:
+            raise InputError(f"{self.file} is not UTF-8 text: save it as UTF-8") from None
+
+    def _annotation(self, line: str, number: int) -> tuple[Annotation, str | None]:
+        entry = _checked(line)
+        texts = [entry["text"]] if isinstance(entry["text"], str) else entry["text"]
+        if (
+            not isinstance(texts, list)
+            or not texts
+            or not all(isinstance(t, str) and clean_text(t) for t in texts)
+        ):
+            raise InputError('"text" must be a phrase or a list of phrases, none of them blank')
+        mask_file = self._path(entry["mask"]) if isinstance(entry["mask"], str) else None
+        if mask_file:
+            mask = functools.partial(_read_mask, mask_file, entry.get("mask_value"))
+        else:
+            mask = functools.partial(masks.from_segmentation, entry["mask"])
+        sentences = [(f"{number}_{index}", text) for index, text in enumerate(texts)]
+        annotation = Annotation(
+            self._path(entry["image"]), f"{self.file.name}, line {number}", sentences, mask, mask_file
+        )
+        return annotation, (entry.get("split") or "").strip() or None
+
+    def _path(self, written: str) -> Path:
+        # One image must have one path, or it could land on both sides of the split.
+        return Path(os.path.normpath(self.file.parent / written.replace("\\", "/")))
+
+
+def _checked(line: str) -> dict[str, Any]:
+    if len(line) > MAX_LINE:
+        raise InputError(
+            f"more than {MAX_LINE:,} characters: put the mask in a file, and one object on a line"
+        )
+    try:
+        entry = json.loads(line)
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"not JSON ({getattr(error, 'msg', 'too large')}): write one whole object per line"
+        ) from None
+    if not isinstance(entry, dict):
+        raise InputError('expected one object per line, as in {"image": …, "text": …, "mask": …}')
+    for key in ("image", "text", "mask"):
+        if entry.get(key) is None:
+            raise InputError(f'no "{key}": every line needs "image", "text" and "mask"')
+    for key in ("image", "split"):
+        if not isinstance(entry.get(key), str | None):
+            raise InputError(f'"{key}" must be a string')
+    value = entry.get("mask_value")
+    is_colour = isinstance(value, list) and [type(part) for part in value] == [int] * 3
+    if not (value is None or type(value) is int or is_colour):
+        raise InputError('"mask_value" must be a whole number or [red, green, blue]')
+    return entry
+
+
+def _read_mask(path: Path, value: int | list[int] | None, size: tuple[int, int]) -> str:
+    return masks.encode(masks.read_mask_file(path, size, value))

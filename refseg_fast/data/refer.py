@@ -1,0 +1,78 @@
+"""RefCOCO, RefCOCO+, RefCOCOg and RefCLEF in the `refer` layout."""
+
+import functools
+import json
+import pickle
+from pathlib import Path
+from typing import Any, NoReturn
+
+from refseg_fast.data import masks
+from refseg_fast.data.annotations import Annotation, Source
+from refseg_fast.errors import InputError
+
+DEFAULT_PARTITIONS = {"refcoco": "unc", "refcoco+": "unc", "refcocog": "umd", "refclef": "unc"}
+COCO_FOLDERS = ("images/mscoco/images/train2014", "images/train2014", "train2014")
+CLEF_FOLDERS = ("images/saiapr_tc-12", "saiapr_tc-12")
+
+
+class _PlainUnpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> NoReturn:
+        raise pickle.UnpicklingError(f"it asks for {module}.{name}, and a refs file holds plain data only")
+
+
+class ReferSource(Source):
+    def __init__(self, root: Path, dataset: str, partition: str | None) -> None:
+        self.dataset, self.partition = dataset, partition or DEFAULT_PARTITIONS[dataset]
+        self.instances_file = root / dataset / "instances.json"
+        self.refs_file = root / dataset / f"refs({self.partition}).p"
+        if not self.instances_file.is_file():
+            raise InputError(
+                f"{self.instances_file} is missing: --data is the folder that holds {dataset}/ and images/"
+            )
+        if not self.refs_file.is_file():
+            existing = (
+                ", ".join(sorted(path.name[5:-3] for path in (root / dataset).glob("refs(*).p"))) or "none"
+            )
+            raise InputError(
+                f"{self.refs_file} is missing: choose --split_by from those that exist ({existing})"
+            )
+        folders = CLEF_FOLDERS if dataset == "refclef" else COCO_FOLDERS
+        found = [root / folder for folder in folders if (root / folder).is_dir()]
+        if not found:
+            raise InputError(f"{root} has no images: put them in one of {', '.join(folders)}")
+        self.image_folder = found[0]
+
+    def inputs(self, split: str) -> list[Path]:
+        return [self.instances_file, self.refs_file, self.image_folder]
+
+    def read(self, split: str) -> tuple[list[Annotation], list[str]]:
+        try:
+            with self.refs_file.open("rb") as file:
+                refs = _PlainUnpickler(file, encoding="utf-8", errors="replace").load()
+            chosen = [ref for ref in refs if split in _splits(ref["split"])]
+        except Exception as error:
+            raise InputError(f"{self.refs_file} cannot be read ({error}): fetch it again") from error
+        if not chosen:
+            raise self.unknown_split(split, (name for ref in refs for name in _splits(ref["split"])))
+        try:
+            instances = json.loads(self.instances_file.read_bytes())
+            # A ref's own file_name carries a suffix, and names no file.
+            files = {image["id"]: self.image_folder / image["file_name"] for image in instances["images"]}
+            shapes = {annotation["id"]: annotation["segmentation"] for annotation in instances["annotations"]}
+            return [self._annotation(ref, files, shapes) for ref in chosen], []
+        except (KeyError, TypeError, ValueError) as error:
+            raise InputError(
+                f"{self.instances_file} is damaged or does not go with {self.refs_file.name} ({error!r}): fetch both again"
+            ) from error
+
+    def _annotation(self, ref: dict[str, Any], files: dict[Any, Path], shapes: dict[Any, Any]) -> Annotation:
+        sentences = [(str(sentence["sent_id"]), sentence["sent"]) for sentence in ref["sentences"]]
+        mask = functools.partial(masks.from_segmentation, shapes[ref["ann_id"]])
+        return Annotation(files[ref["image_id"]], f"ref {ref['ref_id']}", sentences, mask)
+
+
+def _splits(label: str) -> list[str]:
+    """The splits that a ref belongs to: "testAB" is in testA and in testB, and every test set in "test"."""
+    if label.startswith("test"):
+        return [label, "test", *(f"test{letter}" for letter in label[4:])]
+    return [label, "trainval"] if label in ("train", "val") else [label]

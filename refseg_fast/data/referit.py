@@ -1,0 +1,61 @@
+"""ReferIt in the layout that LSCM's authors use."""
+
+import functools
+import json
+from pathlib import Path
+
+from refseg_fast.data import masks
+from refseg_fast.data.annotations import Annotation, Source
+from refseg_fast.errors import InputError
+
+QUERY_PREFIX = "referit_query_"
+
+
+class ReferItSource(Source):
+    dataset = "referit"
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        self.queries = {
+            path.stem.removeprefix(QUERY_PREFIX): path for path in root.glob(f"{QUERY_PREFIX}*.json")
+        }
+        if not self.queries:
+            raise InputError(
+                f"{root} has no {QUERY_PREFIX}*.json: --data is the folder with those, images/ and mask/"
+            )
+
+    def inputs(self, split: str) -> list[Path]:
+        if split not in self.queries:
+            raise self.unknown_split(split, self.queries)
+        return [self.queries[split]]
+
+    def read(self, split: str) -> tuple[list[Annotation], list[str]]:
+        try:
+            regions = json.loads(self.queries[split].read_bytes()).items()
+            return [self._annotation(name, texts) for name, texts in regions], []
+        except (AttributeError, TypeError, ValueError) as error:
+            raise InputError(f"{self.queries[split]} cannot be read ({error}): fetch it again") from error
+
+    def _annotation(self, name: str, texts: list[str]) -> Annotation:
+        if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+            raise TypeError(f"{name} has no list of expressions")
+        image, mask = (
+            self.root / "images" / f"{name.rpartition('_')[0]}.jpg",
+            self.root / "mask" / f"{name}.mat",
+        )
+        sentences = [(f"{name}_{number}", text) for number, text in enumerate(texts)]
+        return Annotation(image, f"region {name}", sentences, functools.partial(_read_mask, mask), mask)
+
+
+def _read_mask(path: Path, size: tuple[int, int]) -> str:
+    import scipy.io
+
+    if not path.is_file():
+        raise InputError(f"{path} is missing")
+    try:
+        labels = scipy.io.loadmat(path)["segimg_t"]
+    except Exception as error:
+        raise InputError(f"{path} cannot be read ({error!r}): replace it") from error
+    masks.check_size(path, labels.shape, size)
+    # 0 is the object, and -1 the background.
+    return masks.encode(labels == 0)

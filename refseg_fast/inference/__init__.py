@@ -1,0 +1,1 @@
+"""From a trained model to masks. `predict` and `evaluate` both go through here."""

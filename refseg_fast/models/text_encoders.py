@@ -1,0 +1,59 @@
+"""From tokens `[E,T]`, padded on the right with 0, to a feature per word and one per sentence."""
+
+import torch
+from torch import Tensor, nn
+
+from refseg_fast.models.config import TextConfig
+from refseg_fast.ops.formulas import unit_length, without_autocast
+
+PADDING, UNKNOWN = 0, 1
+
+
+class TextEncoder(nn.Module):
+    def __init__(self, config: TextConfig, vocabulary_size: int) -> None:
+        super().__init__()
+        self.embedding = nn.Embedding(vocabulary_size, config.dimensions, padding_idx=PADDING)
+        self.embedding.weight.requires_grad_(not config.frozen)
+        # Training never meets an unknown word, so its vector must say nothing.
+        nn.init.zeros_(self.embedding.weight[UNKNOWN])
+
+    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The words `[E,T,C]`, the sentences `[E,C]` and the word mask."""
+        word_mask = tokens != PADDING
+        with without_autocast(tokens):
+            return *self.encode(self.embedding(tokens), word_mask), word_mask
+
+    def encode(self, vectors: Tensor, word_mask: Tensor) -> tuple[Tensor, Tensor]:
+        raise NotImplementedError
+
+
+class GRUEncoder(TextEncoder):
+    """VLT's: a bidirectional GRU with its directions added, and its final state."""
+
+    def __init__(self, config: TextConfig, vocabulary_size: int, channels: int) -> None:
+        super().__init__(config, vocabulary_size)
+        self.rightward = nn.GRU(config.dimensions, channels, batch_first=True)
+        self.leftward = nn.GRU(config.dimensions, channels, batch_first=True)
+
+    def encode(self, vectors: Tensor, word_mask: Tensor) -> tuple[Tensor, Tensor]:
+        # Each sentence is mirrored in place. Packing would need the lengths on the host.
+        positions = torch.arange(word_mask.shape[1], device=word_mask.device)
+        mirror = (word_mask.sum(1, keepdim=True) - 1 - positions).clamp_min(0)[:, :, None]
+        rightward = self.rightward(vectors)[0]
+        leftward = self.leftward(vectors.take_along_dim(mirror, 1))[0].take_along_dim(mirror, 1)
+        return rightward + leftward, rightward.take_along_dim(mirror[:, :1], 1)[:, 0] + leftward[:, 0]
+
+
+class LSTMEncoder(TextEncoder):
+    """LSCM's: an LSTM's outputs and their maximum over the real words, each normalised to `length`."""
+
+    def __init__(self, config: TextConfig, vocabulary_size: int, channels: int, length: float) -> None:
+        super().__init__(config, vocabulary_size)
+        self.length = length
+        self.lstm = nn.LSTM(config.dimensions, channels, batch_first=True)
+
+    def encode(self, vectors: Tensor, word_mask: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = self.lstm(vectors)[0]
+        # No output is below -1.
+        pooled = outputs.masked_fill(~word_mask[:, :, None], -1).amax(1)
+        return unit_length(outputs) * self.length, unit_length(pooled) * self.length

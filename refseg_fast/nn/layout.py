@@ -1,0 +1,41 @@
+"""Between images `[B,C,H,W]` and the operators' rows of pixels `[B,N,C]`. For channels-last, both are views."""
+
+from collections.abc import Sequence
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from refseg_fast.ops.formulas import real_rows
+
+
+def as_rows(image: Tensor) -> Tensor:
+    return image.permute(0, 2, 3, 1).flatten(1, 2)
+
+
+def as_image(rows: Tensor, size: Sequence[int]) -> Tensor:
+    return rows.unflatten(1, tuple(size)).permute(0, 3, 1, 2)
+
+
+def project(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear` for many rows `[B,N,C]`.
+
+    On a CPU it runs as a 1×1 convolution, which goes to oneDNN: on AMD, twice as fast as the BLAS behind
+    `linear`.
+    """
+    if not rows.is_cpu:
+        return F.linear(rows, weight, bias)
+    return as_rows(F.conv2d(as_image(rows, (rows.shape[1], 1)), weight[:, :, None, None], bias))
+
+
+def per_expression(features: Tensor, image_index: Tensor | None) -> Tensor:
+    return features if image_index is None else features.index_select(0, image_index)
+
+
+def without_padding(words: Tensor, word_mask: Tensor | None) -> Tensor:
+    """Zeroes padded words, as NaN there would reach a linear layer's weight gradient."""
+    if words.dim() != 3 or (word_mask is not None and word_mask.shape != words.shape[:2]):
+        mask_shape = None if word_mask is None else list(word_mask.shape)
+        raise ValueError(
+            f"expected words [B,T,C] and word_mask [B,T], got {list(words.shape)} and {mask_shape}"
+        )
+    return real_rows(words, None if word_mask is None else word_mask.bool())

@@ -1,0 +1,119 @@
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from refseg_fast import ops
+from refseg_fast.nn.layout import as_image, as_rows, without_padding
+from refseg_fast.ops.formulas import SMALLEST_NORM, unit_length, widened, without_autocast
+
+
+class LinguisticContext(nn.Module):
+    """LSCM Eq. 1-9: gathers the pixels into word nodes, mixes those along the tree, and distributes them.
+
+    Args:
+        channels: of the multimodal features.
+        alpha: the weight of a pair of words that the tree does not join.
+        layers: graph convolutions, each with its own weights and all with one adjacency.
+        normalize: L2-normalises the gathered nodes and each distributed pixel.
+        out_channels: adds a 1×1 projection of the result, at almost no cost: it is applied to the nodes.
+        adaptive: each sentence takes as many of the layers as its tree has levels.
+    """
+
+    def __init__(
+        self,
+        channels: int,
+        word_channels: int,
+        alpha: float = 0.1,
+        layers: int = 1,
+        normalize: bool = False,
+        out_channels: int | None = None,
+        adaptive: bool = False,
+    ) -> None:
+        super().__init__()
+        self.alpha, self.normalize, self.adaptive = alpha, normalize, adaptive
+        # Keys have no bias, which the softmax would cancel.
+        self.word_queries = nn.Linear(word_channels, channels)
+        self.pixel_keys = nn.Linear(channels, channels, bias=False)
+        if layers:
+            self.node_queries = nn.Linear(channels, channels)
+            self.node_keys = nn.Linear(channels, channels, bias=False)
+        self.updates = nn.ModuleList(nn.Linear(channels, channels, bias=False) for _ in range(layers))
+        self.output = None if out_channels is None else nn.Linear(channels, out_channels, bias=False)
+
+    def forward(
+        self,
+        multimodal: Tensor,
+        words: Tensor,
+        parents: Tensor,
+        *,
+        word_mask: Tensor | None = None,
+        return_attention: bool = False,
+    ) -> Any:
+        """The context `[B,C,H,W]`. `parents` is `[B,T]`: each word's parent; a root's is itself or -1.
+
+        With `return_attention`, also each word's attention `[B,T,H,W]` and the adjacency `[B,T,T]`, which is
+        None without layers.
+        """
+        if multimodal.dim() != 4 or multimodal.shape[1] != self.pixel_keys.in_features:
+            expected = f"[B,{self.pixel_keys.in_features},H,W]"
+            raise ValueError(f"LinguisticContext expects features {expected}, got {list(multimodal.shape)}")
+        # The pixels' projection moves to the few words, so the pixels are keys and values both.
+        queries = self.word_queries(without_padding(words, word_mask)) @ self.pixel_keys.weight
+        nodes, attention = ops.gather(queries, as_rows(multimodal), word_mask=word_mask)
+        nodes, adjacency = self._propagate(
+            unit_length(nodes) if self.normalize else nodes, parents, word_mask
+        )
+        context = as_image(self._distribute(attention, nodes, word_mask), multimodal.shape[2:])
+        return (
+            (context, attention.unflatten(2, multimodal.shape[2:]), adjacency)
+            if return_attention
+            else context
+        )
+
+    def _propagate(
+        self, nodes: Tensor, parents: Tensor, word_mask: Tensor | None
+    ) -> tuple[Tensor, Tensor | None]:
+        if not self.updates:
+            return nodes, None
+        queries, keys = self.node_queries(nodes), self.node_keys(nodes)
+        mixed, adjacency = ops.propagate(queries, keys, nodes, parents, word_mask=word_mask, alpha=self.alpha)
+        nodes = self.updates[0](mixed)
+        depths = tree_levels(parents, word_mask, len(self.updates))[:, None, None] if self.adaptive else None
+        for layer in range(1, len(self.updates)):
+            updated = self.updates[layer](torch.baddbmm(nodes, adjacency, nodes))
+            nodes = updated if depths is None else torch.where(depths > layer, updated, nodes)
+        return nodes, adjacency
+
+    def _distribute(self, attention: Tensor, nodes: Tensor, word_mask: Tensor | None) -> Tensor:
+        if self.output is None:
+            return ops.distribute(attention, nodes, word_mask=word_mask, normalize=self.normalize)
+        if not self.normalize:
+            return ops.distribute(attention, self.output(nodes), word_mask=word_mask)
+        # The norm magnifies rounding wherever nodes cancel, so none of this is done in half precision.
+        with without_autocast(nodes):
+            projected = F.linear(widened(nodes), widened(self.output.weight))
+            scaled = attention * _inverse_pixel_norms(attention, nodes).to(attention.dtype)
+            return ops.distribute(scaled, projected, word_mask=word_mask).to(nodes.dtype)
+
+
+def _inverse_pixel_norms(attention: Tensor, nodes: Tensor) -> Tensor:
+    """1/‖attentionᵀ·nodes‖ as `[B,1,N]`, from the nodes' T×T products and without forming the pixels."""
+    # Squares lose twice the digits that cancellation takes. These tensors are small enough for float64.
+    dtype = torch.float32 if nodes.is_mps else torch.float64
+    attention, nodes = attention.to(dtype), nodes.to(dtype)
+    squares = (nodes @ nodes.mT @ attention * attention).sum(1, keepdim=True)
+    return squares.clamp_min(SMALLEST_NORM**2).rsqrt()
+
+
+def tree_levels(parents: Tensor, word_mask: Tensor | None, limit: int) -> Tensor:
+    """How many levels each sentence's tree has, from 1 to `limit`."""
+    positions = torch.arange(parents.shape[1], device=parents.device)
+    real = torch.ones_like(parents, dtype=torch.bool) if word_mask is None else word_mask.bool()
+    is_child = (parents[:, :, None] == positions) & (positions[:, None] != positions) & real[:, :, None]
+    levels, deep = parents.new_ones(parents.shape[0]), real
+    for _ in range(1, limit):
+        deep = (is_child & deep[:, None, :]).any(2)
+        levels = levels + deep.any(1)
+    return levels

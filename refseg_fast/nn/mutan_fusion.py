@@ -1,0 +1,39 @@
+import torch
+from torch import Tensor, nn
+
+from refseg_fast import ops
+from refseg_fast.nn.layout import as_image, as_rows, project
+
+
+class MutanFusion(nn.Module):
+    """LSCM's multimodal feature: n(tanh(Σ over heads of tanh(Lin(vision)) ⊙ tanh(Lin(sentence)))).
+
+    Args:
+        length: the L2 norm that n gives each pixel.
+    """
+
+    def __init__(
+        self, vision_channels: int, sentence_channels: int, channels: int, heads: int = 5, length: float = 1.0
+    ) -> None:
+        super().__init__()
+        self.heads, self.length = heads, length
+        self.vision_heads = nn.Linear(vision_channels, heads * channels)
+        self.sentence_heads = nn.Linear(sentence_channels, heads * channels)
+
+    def forward(self, vision: Tensor, sentence: Tensor, *, image_index: Tensor | None = None) -> Tensor:
+        """From `vision [I,Cv,H,W]` and `sentence [E,Cs]` to `[E,C,H,W]`."""
+        if image_index is None:
+            if vision.shape[0] != sentence.shape[0]:
+                raise ValueError(
+                    f"{vision.shape[0]} images for {sentence.shape[0]} sentences: pass image_index"
+                )
+            image_index = torch.arange(sentence.shape[0], device=sentence.device)
+        fused = self.expression_stage(self.image_stage(as_rows(vision)), sentence, image_index)
+        return as_image(fused, vision.shape[2:])
+
+    def image_stage(self, pixels: Tensor) -> Tensor:
+        return project(pixels, self.vision_heads.weight, self.vision_heads.bias)
+
+    def expression_stage(self, vision_heads: Tensor, sentence: Tensor, image_index: Tensor) -> Tensor:
+        language = self.sentence_heads(sentence).tanh().unflatten(1, (self.heads, -1))
+        return ops.mutan(vision_heads, language, image_index, length=self.length)

@@ -1,0 +1,56 @@
+from typing import Any
+
+from torch import Tensor, nn
+
+from refseg_fast import ops
+from refseg_fast.nn.conv_block import ConvBlock
+from refseg_fast.nn.layout import per_expression, without_padding
+
+
+class QueryGeneration(nn.Module):
+    """VLT Eq. 1-3: reads the sentence in `num_queries` ways, each guided by the image.
+
+    Args:
+        channels: of the image features, the words and the queries.
+        grid_size: the image features' height and width, or one number for both.
+    """
+
+    def __init__(self, channels: int, grid_size: int | tuple[int, int], num_queries: int = 16) -> None:
+        super().__init__()
+        height, width = (grid_size, grid_size) if isinstance(grid_size, int) else grid_size
+        self.vision_shape = (channels, height, width)
+        self.maps = nn.Sequential(
+            ConvBlock(channels, channels), ConvBlock(channels, channels), nn.Conv2d(channels, num_queries, 1)
+        )
+        self.vision_projection = nn.Linear(height * width, channels, bias=False)
+        self.key_projection = nn.Linear(channels, channels, bias=False)
+        self.value_projection = nn.Linear(channels, channels, bias=False)
+
+    def forward(
+        self,
+        vision: Tensor,
+        words: Tensor,
+        *,
+        word_mask: Tensor | None = None,
+        image_index: Tensor | None = None,
+        return_attention: bool = False,
+    ) -> Any:
+        """The queries `[E,Q,C]`; with `return_attention`, also their weights over the words, `[E,Q,T]`."""
+        results = self.expression_stage(self.image_stage(vision), words, word_mask, image_index)
+        return results if return_attention else results[0]
+
+    def image_stage(self, vision: Tensor) -> Tensor:
+        if tuple(vision.shape[1:]) != self.vision_shape:
+            raise ValueError(
+                f"QueryGeneration was built for [C,H,W] = {self.vision_shape}, got {list(vision.shape)}"
+            )
+        return self.vision_projection(self.maps(vision).flatten(2)).relu()
+
+    def expression_stage(
+        self, guides: Tensor, words: Tensor, word_mask: Tensor | None, image_index: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        words = without_padding(words, word_mask)
+        keys, values = self.key_projection(words).relu(), self.value_projection(words).relu()
+        return ops.query_attention(
+            per_expression(guides, image_index), keys, values, word_mask=word_mask, scale=1
+        )

@@ -1,0 +1,36 @@
+"""What the matplotlib pictures share."""
+
+import contextlib
+import io
+import textwrap
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from refseg_fast.files import write_atomically
+from refseg_fast.terminal import printable
+
+# Users' phrases are text, dollar signs and all.
+STYLE: Any = {"text.parse_math": False, "text.usetex": False, "font.size": 9, "axes.titlesize": 9}
+
+
+@contextlib.contextmanager
+def figure(path: Path, width: float, height: float, dpi: int = 150) -> Iterator[Any]:
+    """Yields a figure, sized in inches, and saves it as a PNG."""
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    with matplotlib.rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        drawn = Figure(figsize=(width, height), dpi=dpi, layout="constrained")
+        yield drawn
+        encoded = io.BytesIO()
+        drawn.savefig(encoded, format="png")
+    write_atomically(path, encoded.getvalue())
+
+
+def show(axes: Any, picture: Any, title: str) -> None:
+    axes.imshow(picture)
+    axes.set_title(textwrap.fill(printable(title), 30, max_lines=3, placeholder=" …"))
+    axes.set_axis_off()

@@ -1,0 +1,34 @@
+"""A sheet of a few samples: with their true masks, or with a model's."""
+
+from pathlib import Path
+
+import numpy as np
+
+from refseg_fast.checkpoints import Checkpoint
+from refseg_fast.data.batches import ScoringBatches
+from refseg_fast.data.records import Split
+from refseg_fast.data.sampling import Group, Share
+from refseg_fast.pictures.figures import figure, show
+from refseg_fast.pictures.overlay import overlay
+from refseg_fast.scoring.evaluation import predicted_masks
+from refseg_fast.scoring.scores import compare
+
+COLUMNS, MOST = 4, 8
+
+
+def draw_samples(path: Path, split: Split, checkpoint: Checkpoint | None = None) -> None:
+    images = np.unique(np.linspace(0, split.image_count - 1, MOST).astype(int)).tolist()
+    rows, columns = -(-len(images) // COLUMNS), min(COLUMNS, len(images))
+    with figure(path, 2.3 * columns, 2.6 * rows, dpi=100) as sheet:
+        for cell, index in enumerate(images, 1):
+            scene = split.scene(index)
+            expression = scene.expressions[0]
+            mask, title = scene.mask(expression.object), f"“{expression.text}”"
+            if checkpoint:
+                batch = ScoringBatches(split, checkpoint.vocabulary, checkpoint.model.config)[
+                    Share([Group(index, [0])])
+                ]
+                ((sample, predicted),) = predicted_masks(checkpoint.model, batch)
+                mask = predicted.cpu().numpy()
+                title += f" IoU={compare(scene.name, expression, predicted, sample.truth).iou:.2f}"
+            show(sheet.add_subplot(rows, columns, cell), overlay(scene.image(), mask, 400), title)

@@ -1,0 +1,1 @@
+"""Scores for a model, or for masks that any model made."""

@@ -1,0 +1,38 @@
+"""The loss and its optimizer."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from refseg_fast.training.recipes import Recipe
+
+
+def summed_loss(logits: Tensor, masks: Tensor, recipe: Recipe) -> Tensor:
+    """The sum over expressions, from logits `[E,K,S,S]` and masks `[E,S,S]` that run from 0 to 255."""
+    targets = (masks[:, None] / 255).to(logits.dtype).expand_as(logits)
+    losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum((2, 3))
+    if not recipe.sum_pixels:
+        losses = losses / masks[0].numel()
+    if recipe.dice:
+        probabilities = logits.sigmoid()
+        overlap, total = (
+            (probabilities * targets).sum((2, 3)),
+            probabilities.sum((2, 3)) + targets[:, :1].sum((2, 3)),
+        )
+        losses = losses + recipe.dice * (1 - (2 * overlap + 1) / (total + 1))
+    level_heads = logits.shape[1] - 1
+    return (1 - level_heads * recipe.level_weight) * losses[:, 0].sum() + recipe.level_weight * losses[
+        :, 1:
+    ].sum()
+
+
+def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
+    decaying_layers = (nn.Conv2d, nn.Linear) if recipe.decay_linear else (nn.Conv2d,)
+    decaying = {id(layer.weight) for layer in model.modules() if isinstance(layer, decaying_layers)}
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trained if id(p) in decaying], "weight_decay": recipe.weight_decay},
+        {"params": [p for p in trained if id(p) not in decaying], "weight_decay": 0.0},
+    ]
+    optimizer = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
+    return optimizer(groups, recipe.learning_rate, fused=True)

@@ -1,0 +1,112 @@
+"""How each preset is trained."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from refseg_fast.errors import InputError
+from refseg_fast.models.presets import Preset
+
+
+@dataclass(kw_only=True)
+class Recipe:
+    """The optimisation.
+
+    Attributes:
+        batch_size: Expressions per step, over all processes and accumulation.
+        expressions_per_image: Up to this many of a batch's expressions share one pass over their image.
+        one_per_object: An epoch draws one expression of each object, not all of them.
+        epochs: The schedule's length, unless min_steps is longer.
+        min_steps: The schedule's least length.
+        optimizer: With adam, weight decay is an L2 term of the loss. With adamw it is decoupled.
+        learning_rate: At its peak.
+        schedule: cosine, after a warm-up; tenths, at 80% and 90%; or polynomial, of power 0.9 toward 1e-5.
+        weight_decay: The factor of a weight in its own gradient, or in its adamw update.
+        decay_linear: Whether linear layers decay, as convolutions do.
+        sum_pixels: Sums the cross-entropy over the pixels, as the papers' releases do, in place of the mean.
+        dice: The weight of a Dice term.
+        level_weight: The weight of each of LSCM's per-level heads. The main head has the rest.
+        clip_norm: The gradient's largest norm.
+        augment: Random zoom and shift, and mirroring with "left" and "right" exchanged.
+        validations: How many, evenly spaced over the schedule.
+    """
+
+    batch_size: int = 32
+    expressions_per_image: int = 1
+    one_per_object: bool = False
+    epochs: int = 0
+    min_steps: int = 0
+    optimizer: Literal["adam", "adamw"] = "adamw"
+    learning_rate: float = 1e-3
+    schedule: Literal["cosine", "tenths", "polynomial"] = "cosine"
+    weight_decay: float = 0.01
+    decay_linear: bool = True
+    sum_pixels: bool = False
+    dice: float = 0.0
+    level_weight: float = 0.1
+    clip_norm: float | None = None
+    augment: bool = False
+    validations: int = 5
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            least = 1 if name in ("batch_size", "expressions_per_image", "validations") else 0
+            if isinstance(value, int | float) and not least <= value < math.inf:
+                raise InputError(f"recipe.{name} must be at least {least}, not {value}")
+
+    def learning_rate_at(self, step: int, length: int) -> float:
+        share = step / length
+        if self.schedule == "tenths":
+            return self.learning_rate * 0.1 ** ((10 * step >= 8 * length) + (10 * step >= 9 * length))
+        if self.schedule == "polynomial":
+            return (self.learning_rate - 1e-5) * (1 - share) ** 0.9 + 1e-5
+        return self.learning_rate * min(1, (step + 1) / (0.05 * length)) * (1 + math.cos(math.pi * share)) / 2
+
+
+def recipe_preset(model: str, preset: Preset) -> Recipe:
+    if preset == "tiny":
+        return Recipe(
+            batch_size=64,
+            expressions_per_image=8,
+            min_steps=2000,
+            learning_rate=4e-3,
+            dice=1,
+            clip_norm=1,
+            validations=4,
+        )
+    if preset == "small":
+        return Recipe(
+            batch_size=32,
+            expressions_per_image=8,
+            epochs=30,
+            min_steps=200,
+            learning_rate=2e-3,
+            weight_decay=0.05,
+            dice=2,
+            clip_norm=1,
+            augment=True,
+        )
+    if model == "vlt":
+        # The gradient of 5e-4·‖W‖² is 1e-3·W.
+        return Recipe(
+            batch_size=128,
+            one_per_object=True,
+            epochs=50,
+            optimizer="adam",
+            learning_rate=1e-3,
+            schedule="tenths",
+            weight_decay=1e-3,
+            decay_linear=False,
+            sum_pixels=True,
+            validations=50,
+        )
+    return Recipe(
+        batch_size=1,
+        min_steps=800_000,
+        optimizer="adam",
+        learning_rate=2.5e-4,
+        schedule="polynomial",
+        weight_decay=5e-4,
+        sum_pixels=True,
+        validations=32,
+    )

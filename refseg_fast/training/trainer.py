@@ -1,0 +1,214 @@
+"""The training loop."""
+
+import contextlib
+import dataclasses
+import signal
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from accelerate import Accelerator
+from torch import Tensor
+
+from refseg_fast import devices
+from refseg_fast.checkpoints import Checkpoint
+from refseg_fast.data.batches import TrainingBatch, TrainingBatches, loading
+from refseg_fast.data.records import Split, image_key
+from refseg_fast.data.sampling import TrainingPlan
+from refseg_fast.errors import InputError
+from refseg_fast.scoring.evaluation import score_model
+from refseg_fast.scoring.scores import describe, summarize
+from refseg_fast.terminal import progress, say
+from refseg_fast.training.config import TrainConfig
+from refseg_fast.training.curves import Curves
+from refseg_fast.training.objective import build_optimizer, summed_loss
+from refseg_fast.training.run_folder import RunFolder
+
+# More than this in one pass gains no speed, and at the papers' sizes needs too much memory.
+LARGEST_PAPER_PASS = {"cpu": 8, "cuda": 32}
+# Reading the loss makes the host wait for a GPU.
+STEPS_BETWEEN_CHECKS = {"cpu": 1, "cuda": 10}
+
+
+class Trainer:
+    def __init__(
+        self,
+        config: TrainConfig,
+        accelerator: Accelerator,
+        checkpoint: Checkpoint,
+        train: Split,
+        val: Split,
+        folder: RunFolder,
+    ) -> None:
+        self.config, self.accelerator, self.checkpoint = config, accelerator, checkpoint
+        self.val, self.folder, self.device = val, folder, accelerator.device
+        recipe = config.recipe
+        self.plan = TrainingPlan(
+            train, recipe.batch_size, recipe.expressions_per_image, recipe.one_per_object, config.seed
+        )
+        self.length = config.schedule_length(self.plan.steps_per_epoch)
+        self.last_step = min(self.length, config.max_steps or self.length)
+        per_process = -(-recipe.batch_size // accelerator.num_processes)
+        largest = LARGEST_PAPER_PASS[self.device.type] if config.preset == "paper" else per_process
+        self.passes = min(config.accumulate or -(-per_process // largest), per_process)
+        self.workers = devices.default_workers(self.device) if config.workers is None else config.workers
+
+        model = checkpoint.model.to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
+        optimizer = build_optimizer(model, recipe)
+        self.step = 0
+        self.data_key = image_key(
+            train.image_keys.tobytes() + train.expression_objects.tobytes() + train.word_counts.tobytes()
+        )
+        if config.resume:
+            self._restore(optimizer)
+        self.model, self.optimizer = accelerator.prepare(model, optimizer)
+        if config.compile:
+            # A CUDA graph's next replay would overwrite the gradients that accumulation keeps.
+            graphs = self.device.type == "cuda" and self.passes == 1
+            self.model = torch.compile(self.model, dynamic=True, mode="reduce-overhead" if graphs else None)
+        self.saved_step = self.step
+
+    def run(self) -> int:
+        """Trains to the last step. Returns the signal that stopped it early, or 0."""
+        config, accelerator = self.config, self.accelerator
+        steps = range(self.step, self.last_step)
+        shares = self.plan.shares(steps, self.passes, accelerator.process_index, accelerator.num_processes)
+        batches = TrainingBatches(
+            self.plan.split, self.checkpoint.vocabulary, config, config.recipe.augment, config.compile
+        )
+        with (
+            _catching_stop_signals() as signals,
+            loading(batches, shares, self.workers, self.device) as loaded,
+            Curves(self.folder.path if accelerator.is_main_process else None, self.step) as curves,
+            progress("Training", self.last_step, self.step) as advance,
+        ):
+            self._save()
+            losses, checked_at = [], time.monotonic()
+            for _ in steps:
+                losses.append(self._take_step(loaded))
+                validates = self.step == self.last_step or self._validation_number(
+                    self.step
+                ) > self._validation_number(self.step - 1)
+                if not validates and self.step % STEPS_BETWEEN_CHECKS[self.device.type]:
+                    continue
+                loss, stop, save_is_due = self._agree(torch.stack(losses).mean(), signals)
+                speed = len(losses) * config.recipe.batch_size / (time.monotonic() - checked_at)
+                learning_rate = self.optimizer.param_groups[0]["lr"]
+                advance(len(losses), curves.add_steps(self.step, len(losses), loss, speed, learning_rate))
+                if validates:
+                    self._validate(curves)
+                if validates or stop or save_is_due:
+                    self._save()
+                if stop and self.step < self.last_step:
+                    return stop
+                losses, checked_at = [], time.monotonic()
+        return 0
+
+    def _validation_number(self, step: int) -> int:
+        return step * self.config.recipe.validations // self.length
+
+    def _take_step(self, loaded: Iterator[TrainingBatch]) -> Tensor:
+        recipe, accelerator = self.config.recipe, self.accelerator
+        # Seeded by the step, dropout needs no stored state to resume.
+        seeds = np.random.SeedSequence([self.config.seed, self.step, accelerator.process_index])
+        generator = torch.cuda if self.device.type == "cuda" else torch.default_generator
+        generator.manual_seed(int(seeds.generate_state(1)[0]))
+        for group in self.optimizer.param_groups:
+            group["lr"] = recipe.learning_rate_at(self.step, self.length)
+        self.optimizer.zero_grad()
+        total = torch.zeros((), device=self.device)
+        for number in range(1, self.passes + 1):
+            batch = next(loaded)
+            images, masks, *expressions = (
+                tensor.to(self.device, non_blocking=True)
+                for tensor in (batch.images, batch.masks, *batch.expressions)
+            )
+            with accelerator.no_sync(self.model) if number < self.passes else contextlib.nullcontext():
+                loss = summed_loss(self.model(images, *expressions), masks, recipe) * batch.weight
+                accelerator.backward(loss)
+            total += loss.detach()
+        if recipe.clip_norm:
+            accelerator.clip_grad_norm_(self.model.parameters(), recipe.clip_norm)
+        self.optimizer.step()
+        self.step += 1
+        return total
+
+    def _agree(self, loss: Tensor, signals: list[int]) -> tuple[float, int, bool]:
+        """The global loss, a stop signal that any process got, and whether any one's timer asks for a save."""
+        due = time.monotonic() - self.saved_at >= 60 * self.config.save_minutes
+        flags = loss.new_tensor([signal.SIGINT in signals, signal.SIGTERM in signals, due])
+        mean_loss, interrupted, terminated, due = self.accelerator.reduce(
+            torch.cat([loss[None], flags]), "mean"
+        ).tolist()
+        if not np.isfinite(mean_loss):
+            raise self._diverged("the loss")
+        return mean_loss, signal.SIGTERM if terminated else signal.SIGINT if interrupted else 0, due > 0
+
+    def _diverged(self, what: str) -> InputError:
+        return InputError(
+            f"{what} is not finite at step {self.step}; the files in {self.folder.path} are still those of step "
+            f"{self.saved_step}. Try a lower --recipe.learning_rate, or --precision float32"
+        )
+
+    def _check_weights(self) -> None:
+        if not torch.stack([t.isfinite().all() for t in self.checkpoint.model.state_dict().values()]).all():
+            raise self._diverged("a weight")
+
+    def _validate(self, curves: Curves) -> None:
+        if dist.is_initialized():
+            # Each process has batch-norm statistics of its own, and the first one's are saved.
+            for buffer in self.checkpoint.model.buffers():
+                dist.broadcast(buffer, 0)
+        self._check_weights()
+        scores = summarize(
+            score_model(self.checkpoint, self.val, workers=self.workers), self.val.name, "standard"
+        )
+        curves.add_scores(self.step, scores)
+        say(f"Step {self.step:,} {describe(scores)}")
+        if self.accelerator.is_main_process:
+            best = self.folder.best_scores()
+            if best is None or scores["mean_iou"] > best["mean_iou"]:
+                self.checkpoint.training["step"] = self.step
+                self.folder.save_best(self.checkpoint, scores | {"step": self.step})
+
+    def _save(self) -> None:
+        self._check_weights()
+        if self.accelerator.is_main_process:
+            scaler = self.accelerator.scaler
+            self.checkpoint.training["step"] = self.step
+            state = {
+                "config": dataclasses.asdict(self.config),
+                "data": self.data_key,
+                "scaler": scaler and scaler.state_dict(),
+            }
+            self.folder.save_state(self.checkpoint, self.optimizer, state)
+        self.saved_step, self.saved_at = self.step, time.monotonic()
+
+    def _restore(self, optimizer: torch.optim.Optimizer) -> None:
+        state = self.folder.restore(optimizer)
+        if state["data"] != self.data_key:
+            raise InputError(
+                f"cannot resume {self.folder.path}: its training data has changed. Start a new run with --init"
+            )
+        self.step = self.checkpoint.training["step"]
+        if state["scaler"] and self.accelerator.scaler:
+            self.accelerator.scaler.load_state_dict(state["scaler"])
+
+
+@contextlib.contextmanager
+def _catching_stop_signals() -> Iterator[list[int]]:
+    """Collects Ctrl-C and SIGTERM, so that the loop can stop between two steps."""
+    caught: list[int] = []
+
+    def catch(number: int, _: Any) -> None:
+        caught.append(number)
+
+    previous = {number: signal.signal(number, catch) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield caught
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
