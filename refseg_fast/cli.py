@@ -31,6 +31,15 @@ class Parser(argparse.ArgumentParser):
         raise InputError(f"{message} (see --help)")
 
 
+def at_least(least: int) -> Callable[[str], int]:
+    def number(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return int(text)
+
+    return number
+
+
 def run(main: Callable[[], int | None], *, memory_remedy: str) -> NoReturn:
     """Exits with main's code. What the user can put right ends in one line, with no traceback."""
     keep_memory_warm()

@@ -1,0 +1,92 @@
+"""What the predict command writes."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from refseg_fast.data import masks
+from refseg_fast.data.images import FORMATS, read_image
+from refseg_fast.data.parsers import clean_text
+from refseg_fast.errors import InputError
+from refseg_fast.files import write_atomically, write_png
+from refseg_fast.inference.segmenter import Phrase, Segmenter
+from refseg_fast.pictures.explain import draw_explanation
+from refseg_fast.pictures.overlay import overlay
+from refseg_fast.terminal import printable, say
+
+OUR_ENDINGS = (".mask.png", ".overlay.png", ".explain.png", ".rle.json")
+
+
+def write_predictions(
+    segmenter: Segmenter,
+    source: Path,
+    texts: Sequence[str],
+    out: Path,
+    *,
+    rle: bool = False,
+    explain: bool = False,
+    point: Sequence[int] | None = None,
+) -> int:
+    """Returns the exit code. In a folder, a broken image is named, and the others are still done."""
+    phrases = segmenter.read(texts)
+    for phrase in phrases:
+        for note in phrase.notes:
+            say(f"note: {note}")
+    paths, broken = _images_in(source) if source.is_dir() else [source], 0
+    for path in paths:
+        try:
+            image = read_image(path)
+        except InputError as error:
+            if not source.is_dir():
+                raise
+            say(f"error: {error}")
+            broken += 1
+            continue
+        out.mkdir(parents=True, exist_ok=True)
+        prediction = segmenter.segment(image, phrases)
+        for index, phrase in enumerate(phrases):
+            mask, stem = prediction.mask(index), _stem(path, phrase)
+            write_png(out / f"{stem}.mask.png", Image.fromarray(mask.astype(np.uint8) * 255))
+            write_png(out / f"{stem}.overlay.png", overlay(image, mask))
+            if rle:
+                segmentation = {"size": mask.shape, "counts": masks.encode(mask)}
+                entry = {"image": str(path), "text": phrase.text, "segmentation": segmentation}
+                write_atomically(out / f"{stem}.rle.json", json.dumps(entry) + "\n")
+            if explain:
+                draw_explanation(out / f"{stem}.explain.png", segmenter, image, phrase, point)
+            print(printable(str(out / f"{stem}.mask.png")), flush=True)
+    if broken:
+        say(f"error: {broken:,} of the {len(paths):,} images could not be read")
+    return int(broken > 0)
+
+
+def _images_in(folder: Path) -> list[Path]:
+    endings = {ending for ending, name in Image.registered_extensions().items() if name in FORMATS}
+    files = [
+        p
+        for p in sorted(folder.iterdir())
+        if p.is_file() and p.name[0] != "." and not p.name.endswith(OUR_ENDINGS)
+    ]
+    images = [path for path in files if path.suffix.lower() in endings]
+    if not images:
+        raise InputError(f"{folder} holds no image of {', '.join(FORMATS)}: sub-folders are not searched")
+    if others := sorted(set(files) - set(images)):
+        say(f"note: {len(others):,} files are not named as images and are left out, such as {others[0].name}")
+    return images
+
+
+def _stem(image: Path, phrase: Phrase) -> str:
+    """Readable, short and free of path syntax. The digest keeps other images' and phrases' files apart."""
+    text = clean_text(phrase.text)
+    digest = hashlib.sha256(os.fsencode(image.resolve()) + b"\0" + text.encode()).hexdigest()[:8]
+    parts = (
+        "-".join(re.findall(r"\w+", part)).encode()[:80].decode(errors="ignore")
+        for part in (image.stem, text)
+    )
+    return ".".join(filter(None, [*parts, digest]))
