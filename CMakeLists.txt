@@ -27,8 +27,18 @@ target_include_directories(stable_torch SYSTEM INTERFACE "${TORCH_FOLDER}/includ
 target_compile_definitions(stable_torch INTERFACE TORCH_TARGET_VERSION=0x020b000000000000)
 target_link_libraries(stable_torch INTERFACE "${TORCH_CPU_LIBRARY}")
 
-# Why there is no CUDA library, for the user; empty when there is one.
-set(CUDA_ABSENT "this build has no CUDA kernels")
-
 add_subdirectory(csrc/cpu)
+
+# The tests' build: kernels that AddressSanitizer can watch, and nothing that needs Python or nvcc.
+if(SANITIZE)
+  add_subdirectory(tests/cuda/emulator)
+  return()
+endif()
+
+# CUDA_ABSENT says why there is no CUDA library, for the user; it is empty when there is one.
+include(csrc/cuda/toolkit.cmake)
+find_cuda_toolkit()
+if(NOT CUDA_ABSENT)
+  add_subdirectory(csrc/cuda)
+endif()
 add_subdirectory(csrc/python)
