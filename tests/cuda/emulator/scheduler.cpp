@@ -41,9 +41,10 @@ void* shared;
 uint32_t offers[2][kWarp];
 std::string launches;
 
-[[gnu::noinline]] void jump(Context to) { __builtin_longjmp(to, 1); }
+// noipa: callers must assume that every scratch register changes.
+[[gnu::noipa]] void jump(Context to) { __builtin_longjmp(to, 1); }
 
-[[gnu::noinline]] void switch_context(Context from, Context to) {
+[[gnu::noipa]] void switch_context(Context from, Context to) {
   if (__builtin_setjmp(from) == 0) jump(to);
 }
 
@@ -61,7 +62,7 @@ void fiber_main() {
   }
 }
 
-[[gnu::noinline]] void start(Fiber& fiber) {
+[[gnu::noipa]] void start(Fiber& fiber) {
   static ucontext_t entry;
   getcontext(&entry);
   fiber.stack = static_cast<char*>(malloc(kStackBytes));
@@ -110,11 +111,11 @@ void abandon_fibers() {
 const char* run_grid(unsigned blocks, unsigned threads, size_t shared_bytes,
                      const std::function<void()>& kernel) {
   if (blocks == 0 || threads == 0 || threads > kMaxThreads || threads % kWarp) return "invalid launch shape";
+  shared_bytes -= settings.missing_shared_bytes;
   if (shared_bytes > kMaxSharedBytes) return "too much shared memory";
   launches += std::to_string(blocks) + " ";
   running_kernel = &kernel;
   blockDim = threads;
-  shared_bytes -= settings.missing_shared_bytes;
   shared = malloc(shared_bytes);
   const char* fault = nullptr;
   for (unsigned turn = 0; turn < blocks && !fault; ++turn) {
