@@ -58,7 +58,7 @@ DEVICE void undo_normalization(const Block& block, const Strip<Element>& nodes, 
 }
 
 template <class Element>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     distribute_backward(const DistributeBackward p, const Plan plan, const SumsPlan node_plan) {
   const Block block(plan);
   const Strip<Element> nodes(p.nodes, block.sample, p.channels),
@@ -94,7 +94,10 @@ __global__ void __launch_bounds__(kMaxThreads)
 }  // namespace
 
 void enqueue(const DistributeForward& p, Queue& queue) {
-  const Plan plan = make_plan(pixel_work(p, kTables), queue);
+  Work work = pixel_work(p, kTables);
+  // It leaves nothing to merge and needs half the registers, so twice the blocks hide its waits for free.
+  work.threads_per_multiprocessor *= 2;
+  const Plan plan = make_plan(work, queue);
   launch(FOR_DTYPE(distribute, p.nodes.dtype), plan.shape(), queue, p, plan);
 }
 

@@ -5,6 +5,7 @@
 #include <cuda_fp16.h>
 
 #include <cstring>
+#include <type_traits>
 
 #include "cuda/hardware.cuh"
 
@@ -41,14 +42,17 @@ DEVICE Quad unpack(Packed<Element> packed) {
 }
 
 // Half precision is rounded in pairs, which takes one instruction.
-DEVICE void pack(Packed<float>& packed, Quad quad) { packed = same_bits<Packed<float>>(quad); }
-DEVICE void pack(Packed<__half>& packed, Quad quad) {
-  packed = {{same_bits<uint32_t>(__floats2half2_rn(quad[0], quad[1])),
+template <class Element>
+DEVICE Packed<Element> pack(Quad quad) {
+  if constexpr (std::is_same_v<Element, __half>) {
+    return {{same_bits<uint32_t>(__floats2half2_rn(quad[0], quad[1])),
              same_bits<uint32_t>(__floats2half2_rn(quad[2], quad[3]))}};
-}
-DEVICE void pack(Packed<__nv_bfloat16>& packed, Quad quad) {
-  packed = {{same_bits<uint32_t>(__floats2bfloat162_rn(quad[0], quad[1])),
+  } else if constexpr (std::is_same_v<Element, __nv_bfloat16>) {
+    return {{same_bits<uint32_t>(__floats2bfloat162_rn(quad[0], quad[1])),
              same_bits<uint32_t>(__floats2bfloat162_rn(quad[2], quad[3]))}};
+  } else {
+    return same_bits<Packed<Element>>(quad);
+  }
 }
 
 DEVICE float dot(Quad a, Quad b) { return a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3]; }

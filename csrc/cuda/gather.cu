@@ -15,7 +15,7 @@ enum ForwardTable { kTerms, kDecay, kPeaks, kTotals, kForwardTables };
 
 // Leaves the raw scores in `attention`, and each chunk's sums and softmax, [sample][word][chunk].
 template <class Element>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     gather_chunks(const GatherForward p, const Plan plan, const SumsPlan node_plan, ChunkSoftmax* softmaxes) {
   const Block block(plan);
   const Strip<Element> words(p.words, block.sample, p.channels), pixels(p.pixels, block.sample, p.channels);
@@ -116,7 +116,7 @@ __global__ void __launch_bounds__(kDeltaThreads) gather_deltas(const GatherBackw
 enum BackwardTable { kAttention, kGradScores, kBackwardTables };
 
 template <class Element>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     gather_backward(const GatherBackward p, const Plan plan, const SumsPlan word_plan, float* deltas) {
   const Block block(plan);
   const Strip<Element> words(p.words, block.sample, p.channels), pixels(p.pixels, block.sample, p.channels),

@@ -14,6 +14,7 @@ struct TileRows {
   int64_t first;
   unsigned present;  // A bit for each row.
   DEVICE bool has(int row) const { return present >> row & 1; }
+  DEVICE bool full() const { return present == (1 << kTile) - 1; }
 };
 
 struct Sample {
@@ -79,14 +80,21 @@ class Strip {
 
   // Absent rows are not read, and come back zero.
   DEVICE void load(Tile& tile, TileRows rows) const {
-    if (rows.present == (1 << kTile) - 1 && packs(row_stride_, column_stride_)) {
+    if (rows.full() && packs(row_stride_, column_stride_)) {
       load_columns(tile, rows.first);
       return;
     }
     // Every load is under way before the first is awaited.
     Packed<Element> packed[kTile] = {};
-    UNROLL for (int row = 0; row < kTile; ++row) {
-      if (rows.has(row)) packed[row] = fetch(rows.first + row);
+    if (rows.full() && packed_rows_) {
+      const Element* source = data_ + rows.first * row_stride_;
+      UNROLL for (int row = 0; row < kTile; ++row, source += row_stride_) {
+        packed[row] = *reinterpret_cast<const Packed<Element>*>(source);
+      }
+    } else if (count_ > 0) {
+      UNROLL for (int row = 0; row < kTile; ++row) {
+        if (rows.has(row)) packed[row] = fetch(rows.first + row);
+      }
     }
     UNROLL for (int row = 0; row < kTile; ++row) tile[row] = unpack(packed[row]);
   }
@@ -102,8 +110,7 @@ class Strip {
   // Only results are stored to, and they are contiguous.
   DEVICE void store(int64_t row, Quad quad) const {
     Element* target = data_ + row * row_stride_;
-    Packed<Element> packed;
-    pack(packed, quad);
+    const Packed<Element> packed = pack<Element>(quad);
     if (packed_rows_) {
       *reinterpret_cast<Packed<Element>*>(target) = packed;
     } else if (count_ > 0) {
@@ -115,8 +122,15 @@ class Strip {
   }
 
   DEVICE void store(TileRows rows, const Tile& tile) const {
-    UNROLL for (int row = 0; row < kTile; ++row) {
-      if (rows.has(row)) store(rows.first + row, tile[row]);
+    if (rows.full() && packed_rows_) {
+      Element* target = data_ + rows.first * row_stride_;
+      UNROLL for (int row = 0; row < kTile; ++row, target += row_stride_) {
+        *reinterpret_cast<Packed<Element>*>(target) = pack<Element>(tile[row]);
+      }
+    } else if (count_ > 0) {
+      UNROLL for (int row = 0; row < kTile; ++row) {
+        if (rows.has(row)) store(rows.first + row, tile[row]);
+      }
     }
   }
 

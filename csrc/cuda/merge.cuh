@@ -32,8 +32,8 @@ class MergeBlock {
     Quad sum{};
     if (real && quad < sums_.quads) {
       for (int chunk = warp(); chunk < plan_.chunks; chunk += warp_count()) {
-        add_product(sum, weight(chunk),
-                    *sums_.partial(plan_, sample_index * plan_.chunks + chunk, word, quad));
+        const Quad* partials = sums_.of_block(plan_, sample_index * plan_.chunks + chunk);
+        add_product(sum, weight(chunk), partials[word * sums_.quads + quad]);
       }
     }
     Quad* shares = reinterpret_cast<Quad*>(shared_memory());

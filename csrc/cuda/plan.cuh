@@ -9,6 +9,7 @@
 namespace refseg::cuda {
 
 // A thread for every four channels. This many also fill a multiprocessor's registers, at 128 each.
+// Kernels ask for one such block in their launch bounds, or the compiler saves registers that nobody uses.
 constexpr int kMaxThreads = kMaxChannels / kQuad;
 // What every card grants without being asked.
 constexpr int kMaxSharedFloats = 48 * 1024 / sizeof(float);
@@ -37,6 +38,7 @@ struct Work {
   PerWord<bool> word_mask;
   int tables;
   int64_t fewest_chunk_rows = kTile;
+  int threads_per_multiprocessor = kMaxThreads;
 };
 
 inline Work pixel_work(const WordsAndPixels& p, int tables) {
@@ -55,7 +57,8 @@ inline Plan make_plan(const Work& work, const Queue& queue) {
   plan.word_mask = work.word_mask;
   plan.rows = work.rows;
   plan.threads = ceil_div(work.channels, kQuad * kWarp) * kWarp;
-  const int64_t chunks = std::max<int64_t>(multiprocessors * (kMaxThreads / plan.threads) / plan.samples, 1);
+  const int blocks_at_once = multiprocessors * (work.threads_per_multiprocessor / plan.threads);
+  const int64_t chunks = std::max<int64_t>(blocks_at_once / plan.samples, 1);
   plan.chunk_rows = std::max(ceil_div(work.rows, chunks * kTile) * kTile, work.fewest_chunk_rows);
   plan.chunks = ceil_div(work.rows, plan.chunk_rows);
   plan.shared_floats = plan.table_offset(work.tables);

@@ -92,7 +92,8 @@ class Queries {
 };
 
 template <class Element>
-__global__ void __launch_bounds__(kMaxThreads) word_attention(const WordAttentionForward p, const Plan plan) {
+__global__ void __launch_bounds__(kMaxThreads, 1)
+    word_attention(const WordAttentionForward p, const Plan plan) {
   const Block block(plan);
   const auto strip = [&](const Matrices& all, int columns) {
     return Strip<Element>(all, block.sample, columns);
@@ -120,7 +121,7 @@ __global__ void __launch_bounds__(kMaxThreads) word_attention(const WordAttentio
 }
 
 template <class Element>
-__global__ void __launch_bounds__(kMaxThreads)
+__global__ void __launch_bounds__(kMaxThreads, 1)
     word_attention_backward(const WordAttentionBackward p, const Plan plan, const SumsPlan key_plan,
                             const SumsPlan value_plan) {
   const Block block(plan);

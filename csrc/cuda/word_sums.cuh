@@ -15,8 +15,8 @@ struct SumsPlan {
   bool merged;
   Quad* workspace;  // [block][word][quad]
 
-  DEVICE Quad* partial(const Plan& plan, int64_t block, int word, int quad) const {
-    return workspace + (block * plan.words + word) * quads + quad;
+  DEVICE Quad* of_block(const Plan& plan, int64_t block) const {
+    return workspace + block * (plan.words * quads);
   }
 };
 
@@ -38,52 +38,55 @@ inline SumsPlan plan_sums(Plan& plan, Queue& queue, const Matrices& result, int6
 // A thread touches only its own four channels, so nothing here needs a barrier.
 class WordSums {
  public:
-  DEVICE WordSums(const Block& block, const SumsPlan& sums)
-      : block_(block), sums_(sums), active_(int(threadIdx.x) < sums.quads) {
-    for (int slot = 0; active_ && slot < block.count; ++slot) *running(slot) = {};
+  DEVICE WordSums(const Block& block, const SumsPlan& sums) : block_(block), sums_(sums) {
+    for_each_sum([](int, Quad& sum) { sum = {}; });
   }
 
   // sums = sums * decay + table · tile, where `decay` is a table too, or null for 1.
   DEVICE void collect(const float* table, const Tile& tile, const float* decay = nullptr) const {
-    if (!active_) return;
-    NO_UNROLL for (int slot = 0; slot < block_.count; ++slot) {
-      Quad* address = running(slot);
-      const Quad before = *address;
+    for_each_sum([&](int slot, Quad& running) {
+      const Quad before = running;
       Quad sum{};
       Block::for_each_weight(table, slot,
                              [&](int row, float weight) { add_product(sum, weight, tile[row]); });
       add_product(sum, decay ? decay[slot * kTile] : 1, before);
-      *address = sum;
-    }
+      running = sum;
+    });
   }
 
   DEVICE void leave_for_merge() const {
-    for (int slot = 0; active_ && slot < block_.count && slot < sums_.held; ++slot) {
-      *in_workspace(slot) = *running(slot);
-    }
+    for_each_sum([&](int slot, Quad& sum) {
+      if (slot < sums_.held) in_workspace(slot) = sum;
+    });
   }
 
   template <class Element>
   DEVICE void finish() const {
     if (sums_.merged) return leave_for_merge();
     const Strip<Element> result(sums_.result, block_.sample, sums_.columns);
-    NO_UNROLL for (int word = 0, slot = 0; active_ && word < block_.plan.words; ++word) {
-      result.store(word, block_.is_padded(word) ? Quad{} : Quad(*running(slot++)));
+    for_each_sum([&](int slot, Quad sum) { result.store(block_.word(slot), sum); });
+    NO_UNROLL for (int word = 0; word < block_.plan.words; ++word) {
+      if (block_.is_padded(word)) result.store(word, Quad{});
     }
   }
 
  private:
-  DEVICE Quad* in_workspace(int slot) const {
-    return sums_.partial(block_.plan, blockIdx.x, block_.word(slot), threadIdx.x);
+  DEVICE Quad& in_workspace(int slot) const {
+    return sums_.of_block(block_.plan, blockIdx.x)[block_.word(slot) * sums_.quads + threadIdx.x];
   }
-  DEVICE Quad* running(int slot) const {
-    if (slot >= sums_.held) return in_workspace(slot);
-    return reinterpret_cast<Quad*>(shared_memory() + sums_.shared_offset) + slot * sums_.quads + threadIdx.x;
+
+  // Two loops, so that each one's memory space is known when it is compiled.
+  template <class Visit>
+  DEVICE void for_each_sum(Visit visit) const {
+    if (int(threadIdx.x) >= sums_.quads) return;
+    Quad* held = reinterpret_cast<Quad*>(shared_memory() + sums_.shared_offset) + threadIdx.x;
+    int slot = 0;
+    NO_UNROLL for (; slot < block_.count && slot < sums_.held; ++slot) visit(slot, held[slot * sums_.quads]);
+    NO_UNROLL for (; slot < block_.count; ++slot) visit(slot, in_workspace(slot));
   }
 
   const Block& block_;
   const SumsPlan& sums_;
-  const bool active_;
 };
 
 }  // namespace refseg::cuda

@@ -43,7 +43,9 @@ def build(target, folder):
 def python(folders, *arguments, **variables):
     """Runs Python under the sanitizer. What is in `folders` hides the installed libraries."""
     # The sanitizer can only intercept C++ exceptions if their library is there when it starts.
-    runtimes = [succeed(run("g++", f"-print-file-name={name}")).strip() for name in ("libasan.so", "libstdc++.so")]
+    runtimes = [
+        succeed(run("g++", f"-print-file-name={name}")).strip() for name in ("libasan.so", "libstdc++.so")
+    ]
     return run(
         sys.executable,
         "-P",

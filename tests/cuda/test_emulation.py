@@ -31,6 +31,8 @@ def test_passes_in_both_thread_orders(report, name, order):
     assert re.search(rf"^PASSED \S+/{name}.py::.*{order}", report, re.MULTILINE)
 
 
-@pytest.mark.parametrize("fault", ["a_missing_barrier", "an_overrun_of_shared_memory", "an_overrun_of_a_tensor"])
+@pytest.mark.parametrize(
+    "fault", ["a_missing_barrier", "an_overrun_of_shared_memory", "an_overrun_of_a_tensor"]
+)
 def test_planted_faults_are_caught(report, fault):
     assert re.search(rf"^PASSED \S+::test_{fault}_is_caught", report, re.MULTILINE)

@@ -28,7 +28,7 @@ def pytest_generate_tests(metafunc):
 
 @pytest.fixture(autouse=True)
 def emulate(request):
-    """Changes the emulator's settings. On one multiprocessor, even small inputs give a block several tiles."""
+    """Sets the emulator up. On one multiprocessor, small inputs too give a block several tiles."""
 
     def configure(reverse=None, multiprocessors=1, dropped_barrier="", missing_shared_bytes=0):
         reverse = getattr(request, "param", None) == "last_to_first" if reverse is None else reverse

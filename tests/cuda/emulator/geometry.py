@@ -1,4 +1,4 @@
-"""What the shared tests' sizes do not reach: many warps, packed loads, sums beyond shared memory, the limits."""
+"""What the shared tests do not reach: many warps, packed loads, sums beyond shared memory, the limits."""
 
 import pytest
 import torch
@@ -61,7 +61,9 @@ def test_the_most_queries_of_any_model():
 
 @each_variant
 def test_at_the_limits(variant):
-    assert error_share(make_case(variant, batch=1, words=MAX_WORDS, rows=9, channels=MAX_CHANNELS), "cuda") <= 1
+    assert (
+        error_share(make_case(variant, batch=1, words=MAX_WORDS, rows=9, channels=MAX_CHANNELS), "cuda") <= 1
+    )
 
 
 @each_variant
