@@ -14,7 +14,7 @@ set(CMAKE_SKIP_RPATH ON)
 
 option(SANITIZE "Build with AddressSanitizer" OFF)
 if(SANITIZE)
-  add_compile_options($<$<COMPILE_LANGUAGE:CXX>:-fsanitize=address> $<$<COMPILE_LANGUAGE:CXX>:-g1>)
+  add_compile_options(-fsanitize=address -g1 -O1)
   add_link_options(-fsanitize=address)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")

@@ -21,7 +21,7 @@ DEVICE void load_attention(const Distribute& p, const Block& block, TileRows row
 DEVICE float inverse_of_clamped(float norm) { return 1 / (norm < kSmallestNorm ? kSmallestNorm : norm); }
 
 template <class Element>
-__global__ void __launch_bounds__(kMaxThreads) distribute(const DistributeForward p, const Plan plan) {
+__global__ void __launch_bounds__(kMaxThreads, 1) distribute(const DistributeForward p, const Plan plan) {
   const Block block(plan);
   const Strip<Element> nodes(p.nodes, block.sample, p.channels), pixels(p.pixels, block.sample, p.channels);
   for (int64_t first = block.begin; first < block.end; first += kTile) {
@@ -94,10 +94,7 @@ __global__ void __launch_bounds__(kMaxThreads, 1)
 }  // namespace
 
 void enqueue(const DistributeForward& p, Queue& queue) {
-  Work work = pixel_work(p, kTables);
-  // It leaves nothing to merge and needs half the registers, so twice the blocks hide its waits for free.
-  work.threads_per_multiprocessor *= 2;
-  const Plan plan = make_plan(work, queue);
+  const Plan plan = make_plan(pixel_work(p, kTables), queue);
   launch(FOR_DTYPE(distribute, p.nodes.dtype), plan.shape(), queue, p, plan);
 }
 

@@ -9,7 +9,7 @@
 namespace refseg::cuda {
 
 // A thread for every four channels. This many also fill a multiprocessor's registers, at 128 each.
-// Kernels ask for one such block in their launch bounds, or the compiler saves registers that nobody uses.
+// Kernels ask for one such block in their launch bounds, or the compiler spills to make room for a second.
 constexpr int kMaxThreads = kMaxChannels / kQuad;
 // What every card grants without being asked.
 constexpr int kMaxSharedFloats = 48 * 1024 / sizeof(float);
@@ -38,7 +38,6 @@ struct Work {
   PerWord<bool> word_mask;
   int tables;
   int64_t fewest_chunk_rows = kTile;
-  int threads_per_multiprocessor = kMaxThreads;
 };
 
 inline Work pixel_work(const WordsAndPixels& p, int tables) {
@@ -57,7 +56,7 @@ inline Plan make_plan(const Work& work, const Queue& queue) {
   plan.word_mask = work.word_mask;
   plan.rows = work.rows;
   plan.threads = ceil_div(work.channels, kQuad * kWarp) * kWarp;
-  const int blocks_at_once = multiprocessors * (work.threads_per_multiprocessor / plan.threads);
+  const int blocks_at_once = multiprocessors * (kMaxThreads / plan.threads);
   const int64_t chunks = std::max<int64_t>(blocks_at_once / plan.samples, 1);
   plan.chunk_rows = std::max(ceil_div(work.rows, chunks * kTile) * kTile, work.fewest_chunk_rows);
   plan.chunks = ceil_div(work.rows, plan.chunk_rows);

@@ -46,6 +46,7 @@ def python(folders, *arguments, **variables):
     runtimes = [
         succeed(run("g++", f"-print-file-name={name}")).strip() for name in ("libasan.so", "libstdc++.so")
     ]
+    inherited = filter(None, [os.environ.get("PYTHONPATH")])
     return run(
         sys.executable,
         "-P",
@@ -54,7 +55,7 @@ def python(folders, *arguments, **variables):
         # New memory is filled with NaN, so that reading what was never written shows.
         ASAN_OPTIONS="detect_leaks=0:detect_stack_use_after_return=0:malloc_context_size=0"
         ":malloc_fill_byte=255:max_malloc_fill_size=100000000",
-        PYTHONPATH=os.pathsep.join(map(str, [*folders, ROOT])),
+        PYTHONPATH=os.pathsep.join(map(str, [*folders, ROOT, *inherited])),
         PYTEST_DISABLE_PLUGIN_AUTOLOAD="1",
         CUDA_VISIBLE_DEVICES="",
         **variables,
