@@ -31,9 +31,12 @@ struct LaunchShape {
 template <class... Arguments>
 void launch(void (*kernel)(Arguments...), LaunchShape shape, const Queue& queue, Arguments... arguments) {
   require(shape.blocks <= INT32_MAX, "the batch is too large for one launch");
-  void* addresses[] = {&arguments...};
-  check(cudaLaunchKernel(kernel, dim3(shape.blocks), dim3(shape.threads), addresses,
-                         shape.shared_floats * sizeof(float), static_cast<cudaStream_t>(queue.stream)));
+  cudaLaunchConfig_t config{};
+  config.gridDim = dim3(shape.blocks);
+  config.blockDim = dim3(shape.threads);
+  config.dynamicSmemBytes = shape.shared_floats * sizeof(float);
+  config.stream = static_cast<cudaStream_t>(queue.stream);
+  check(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
 }  // namespace refseg::cuda

@@ -4,7 +4,6 @@
 #include <math.h>
 
 #include <bit>
-#include <utility>
 
 #include "scheduler.h"
 
@@ -48,6 +47,11 @@ using cudaStream_t = void*;
 constexpr cudaError_t cudaSuccess = nullptr;
 enum cudaDeviceAttr { cudaDevAttrMultiProcessorCount };
 struct cudaFuncAttributes {};
+struct cudaLaunchConfig_t {
+  dim3 gridDim, blockDim;
+  size_t dynamicSmemBytes;
+  cudaStream_t stream;
+};
 
 inline const char* cudaGetErrorString(cudaError_t error) { return error; }
 
@@ -62,11 +66,8 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, void (*)(Arguments...)) {
 }
 
 template <class... Arguments>
-cudaError_t cudaLaunchKernel(void (*kernel)(Arguments...), dim3 blocks, dim3 threads, void** arguments,
-                             size_t shared_bytes, cudaStream_t) {
-  const auto call = [&]<size_t... kIndex>(std::index_sequence<kIndex...>) {
-    kernel(*static_cast<Arguments*>(arguments[kIndex])...);
-  };
-  return emulator::run_grid(blocks.x, threads.x, shared_bytes,
-                            [&] { call(std::index_sequence_for<Arguments...>{}); });
+cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t* config, void (*kernel)(Arguments...),
+                               Arguments... arguments) {
+  return emulator::run_grid(config->gridDim.x, config->blockDim.x, config->dynamicSmemBytes,
+                            [&] { kernel(arguments...); });
 }
