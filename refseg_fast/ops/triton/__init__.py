@@ -72,7 +72,7 @@ def _machine_refusal() -> str | None:
         return "no CUDA device is visible"
     if not (os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")):
         return "Triton needs a C compiler for its launcher: install gcc or clang, or set CC"
-    if not Path(sysconfig.get_path("include"), "Python.h").exists():
+    if not Path(sysconfig.get_path("include", "posix_prefix"), "Python.h").exists():
         return "Triton needs Python's headers for its launcher: install python3-dev"
     return None
 

@@ -1,7 +1,7 @@
 """What the kernels need to know about a GPU."""
 
 import os
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -43,7 +43,7 @@ def card_of(index: int | None) -> Card:
     if INTERPRETED:
         # With few processors, small inputs reach both several programs a sample and several tiles a program.
         return Card(capability=90, processors=6, shared_memory=227 * 1024)
-    found = torch.cuda.get_device_properties(index)
+    found: Any = torch.cuda.get_device_properties(index)
     return Card(
         10 * found.major + found.minor, found.multi_processor_count, found.shared_memory_per_block_optin
     )

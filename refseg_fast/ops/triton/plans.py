@@ -49,17 +49,17 @@ def plans_for(card: Card, dtype: torch.dtype, allow_tf32: bool) -> Plans:
         )
     if card.has_tensor_cores and allow_tf32:
         return Plans(
-            word_attention=Plan(MOST_WORDS, rows=32, channels=32, warps=8, stages=3, precision="tf32"),
+            word_attention=Plan(MOST_WORDS, rows=64, channels=32, warps=8, stages=3, precision="tf32"),
             gather_scan=Plan(words=32, rows=64, channels=64, warps=8, stages=3, precision="tf32"),
             distribute_scan=Plan(words=32, rows=64, channels=32, warps=8, stages=4, precision="tf32"),
-            normalized_scan=Plan(words=32, rows=64, channels=32, warps=8, stages=4, precision="tf32"),
+            normalized_scan=Plan(words=32, rows=32, channels=32, warps=8, stages=4, precision="tf32"),
             spread=Plan(words=32, rows=64, channels=32, warps=4, stages=3, precision="tf32"),
         )
     # Without tensor cores a thread holds whole rows of both operands, so larger tiles spill.
     return Plans(
-        word_attention=Plan(MOST_WORDS, rows=32, channels=16, warps=8, stages=2),
+        word_attention=Plan(MOST_WORDS, rows=64, channels=16, warps=8, stages=2),
         gather_scan=Plan(words=32, rows=64, channels=32, warps=8, stages=3),
-        distribute_scan=Plan(words=32, rows=64, channels=32, warps=8, stages=3),
+        distribute_scan=Plan(words=32, rows=32, channels=32, warps=8, stages=3),
         normalized_scan=Plan(words=32, rows=32, channels=32, warps=8, stages=3),
         spread=Plan(words=32, rows=32, channels=64, warps=8, stages=2),
     )

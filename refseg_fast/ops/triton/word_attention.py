@@ -103,12 +103,13 @@ def _collect(
 ) -> None:
     """Adds table · rows to the partial sums or, if this tile is the `whole` sample, writes it to `target`."""
     factor, earlier = factor_of(table, rows), earlier_sums(sums, later)
-    for start in range(0, target.channels, plan.channels):
-        total = product(factor, load(rows, start, plan), plan)
-        if whole:
-            store(target, start, tl.where(sums.real[:, None], total, 0.0))
-        else:
-            store(sums, start, total + load(earlier, start, plan))
+    # Masks choose between the two. A branch here crashes Triton 3.6's pipeliner on sm_90.
+    partial = Tile(sums.starts, sums.real & ~whole, sums.channels)
+    final = Tile(target.starts, target.real & whole, target.channels)
+    for start in tl.range(0, target.channels, plan.channels, num_stages=plan.stages):
+        total = product(factor, load(rows, start, plan), plan) + load(earlier, start, plan)
+        store(partial, start, total)
+        store(final, start, tl.where(sums.real[:, None], total, 0.0))
 
 
 @kernel("word_attention")
