@@ -1,3 +1,4 @@
+import importlib.util
 import os
 from pathlib import Path
 
@@ -11,3 +12,40 @@ def shared_data():
     if not (SHARED_DATA / "refer").is_dir():
         pytest.skip("no RefCOCO sample: set REFSEG_FAST_TEST_DATA to a folder that holds refer/")
     return SHARED_DATA
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("REFSEG_FAST_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def tree_parser():
+    if not importlib.util.find_spec("en_core_web_sm"):
+        pytest.skip("no parser: python -m spacy download en_core_web_sm")
+    return "en_core_web_sm"
+
+
+@pytest.fixture(scope="session")
+def own_data(tmp_path_factory):
+    from tests.datasets import write_json_lines
+
+    return write_json_lines(tmp_path_factory.mktemp("own data"))
+
+
+@pytest.fixture(scope="session")
+def trained(tmp_path_factory):
+    """A run folder of each tiny model, trained just long enough for masks that are neither empty nor full."""
+    from tests.commands import train
+
+    folders = {}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setitem(importlib.import_module("refseg_fast.data.shapes").SCENES, "val", 10)
+        for model in ("vlt", "lscm"):
+            folders[model] = tmp_path_factory.mktemp("runs") / model
+            train(
+                "--model", model, "--out", folders[model], "--recipe.min_steps", 60, "--recipe.batch_size", 16
+            )
+    return folders

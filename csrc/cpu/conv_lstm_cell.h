@@ -1,6 +1,6 @@
 // The pointwise part of LSCM's ConvLSTM. Each layer norm needs sums over a whole sample before the chain can
-// go on, so the chain is run in stages. Each stage recomputes it from the inputs, which is cheaper than
-// storing it, and stops where it has new sums to add.
+// go on, so the chain is run in stages. Each stage goes through it as far as its own sums, and takes
+// from scratch memory what earlier stages got from tanh and sigmoid.
 #pragma once
 
 #include "cpu/tasks.h"
@@ -14,6 +14,9 @@ constexpr int kGain = 0, kBias = kNorms, kPeephole = 2 * kNorms - kI;
 constexpr double kNormEpsilon = 1e-5;
 
 enum Stage { kGateMoments, kCellMoments, kResults, kCellGradientSums, kGateGradientSums, kGradients };
+
+// What is kept between stages. The forward pass needs only the first.
+enum Slot { kRawCell, kCandidate, kInput, kForget, kOutputGradient, kNextCellGradient, kSlots };
 
 // Per norm, Σx and Σx² forward; Σg and Σg·x̂ backward.
 struct NormSums {
@@ -41,9 +44,16 @@ class CellStages {
   template <Stage... Stages>
   void run() const {
     if (chunks.per_sample == 1) {
-      chunks.run([&](int64_t sample, int64_t, RowSet rows) { (stage<Stages>(sample, 0, rows), ...); });
+      chunks.run([&](int64_t sample, int64_t, RowSet rows) {
+        RowBuffer kept(p.pixel_count * kKept, C);
+        (stage<Stages>(sample, 0, rows, kept.get()), ...);
+      });
     } else {
-      (chunks.run([&](int64_t sample, int64_t chunk, RowSet rows) { stage<Stages>(sample, chunk, rows); }),
+      RowBuffer buffer(p.batch * p.pixel_count * kKept, C);
+      const Rows kept = buffer.get();
+      (chunks.run([&](int64_t sample, int64_t chunk, RowSet rows) {
+        stage<Stages>(sample, chunk, rows, kept.from(sample * p.pixel_count * kKept));
+      }),
        ...);
     }
   }
@@ -55,12 +65,13 @@ class CellStages {
 
  private:
   static constexpr int64_t kHeight = 16;
+  static constexpr int kKept = requires(Problem problem) { problem.grad_gates; } ? kSlots : 1;
 
   struct Statistics {
     float mean, inverse_deviation, mean_gradient, mean_projection;
   };
   struct Tile {
-    Rows gates, cell, grad_hidden, grad_next_cell, first_result, second_result;
+    Rows gates, cell, grad_hidden, grad_next_cell, first_result, second_result, kept;
   };
 
   static constexpr bool sums_in(Stage stage, int norm) {
@@ -87,7 +98,7 @@ class CellStages {
   }
 
   template <Stage S>
-  void stage(int64_t sample, int64_t chunk, RowSet pixels) const {
+  void stage(int64_t sample, int64_t chunk, RowSet pixels, Rows kept) const {
     const int64_t task = sample * chunks.per_sample + chunk;
     Statistics norms[kNorms];
     for (int norm = 0; norm < kNorms; ++norm) norms[norm] = statistics<S>(sample, norm);
@@ -109,9 +120,10 @@ class CellStages {
         pixels,
         [&](RowSet rows, bool) {
           Tile tile{};
+          tile.kept = kept.from(rows.first * kKept);
           tile.gates = Matrix(p.gates, sample, 4 * C).read(rows, gate_buffer);
           tile.cell = Matrix(p.cell, sample, C).read(rows, cell_buffer);
-          if constexpr (S > kResults) {
+          if constexpr (S == kCellGradientSums) {
             tile.grad_hidden = Matrix(p.grad_hidden, sample, C).read(rows, hidden_buffer);
             tile.grad_next_cell = Matrix(p.grad_next_cell, sample, C).read(rows, next_buffer);
           }
@@ -159,12 +171,21 @@ class CellStages {
       return standard[norm] * parameter(kGain + norm) + parameter(kBias + norm);
     };
 
+    const auto keep = [&](Slot slot, Stage first, Vec value) INLINE_LAMBDA {
+      if (slot >= kKept) return value;
+      float* place = tile.kept[n * kKept + slot] + c;
+      if (S == first) store(place, value);
+      return S > first ? load(place) : value;
+    };
+
     // What a stage does not use, the compiler drops.
     const Vec cell = load(tile.cell[n] + c, k);
-    const Vec j = tanh(normalise(kJ, gate(kJ)));
-    const Vec i = sigmoid(normalise(kI, gate(kI) + parameter(kPeephole + kI) * cell));
-    const Vec f = sigmoid(normalise(kF, gate(kF) + parameter(kPeephole + kF) * cell) + 1);
-    const Vec raw_cell = f * cell + i * j;
+    const Vec j = keep(kCandidate, kCellMoments, tanh(normalise(kJ, gate(kJ))));
+    const Vec i =
+        keep(kInput, kCellMoments, sigmoid(normalise(kI, gate(kI) + parameter(kPeephole + kI) * cell)));
+    const Vec f =
+        keep(kForget, kCellMoments, sigmoid(normalise(kF, gate(kF) + parameter(kPeephole + kF) * cell) + 1));
+    const Vec raw_cell = keep(kRawCell, kCellMoments, f * cell + i * j);
     const Vec o = sigmoid(normalise(kO, gate(kO) + parameter(kPeephole + kO) * raw_cell));
     const Vec next_cell = normalise(kC, raw_cell), squashed = tanh(next_cell);
     if constexpr (S == kResults) {
@@ -183,8 +204,11 @@ class CellStages {
         return (gradient - s.mean_gradient - standard[norm] * s.mean_projection) * s.inverse_deviation;
       };
       const Vec grad_hidden = load(tile.grad_hidden[n] + c, k);
-      const Vec grad_next = load(tile.grad_next_cell[n] + c, k) + grad_hidden * o * (1 - squashed * squashed);
-      const Vec grad_o = normalise_backward(kO, grad_hidden * squashed * o * (1 - o));
+      const Vec grad_next =
+          keep(kNextCellGradient, kCellGradientSums,
+               load(tile.grad_next_cell[n] + c, k) + grad_hidden * o * (1 - squashed * squashed));
+      const Vec grad_o = normalise_backward(
+          kO, keep(kOutputGradient, kCellGradientSums, grad_hidden * squashed * o * (1 - o)));
       const Vec grad_raw = normalise_backward(kC, grad_next) + grad_o * parameter(kPeephole + kO);
       const Vec grad_j = normalise_backward(kJ, grad_raw * i * (1 - j * j));
       const Vec grad_i = normalise_backward(kI, grad_raw * j * i * (1 - i));

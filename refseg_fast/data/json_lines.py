@@ -85,7 +85,7 @@ class JsonLinesSource(Source):
         if mask_file:
             mask = functools.partial(_read_mask, mask_file, entry.get("mask_value"))
         else:
-            mask = functools.partial(masks.from_segmentation, entry["mask"])
+            mask = functools.partial(_read_segmentation, entry["mask"])
         sentences = [(f"{number}_{index}", text) for index, text in enumerate(texts)]
         annotation = Annotation(
             self._path(entry["image"]), f"{self.file.name}, line {number}", sentences, mask, mask_file
@@ -121,6 +121,15 @@ def _checked(line: str) -> dict[str, Any]:
     if not (value is None or type(value) is int or is_colour):
         raise InputError('"mask_value" must be a whole number or [red, green, blue]')
     return entry
+
+
+def _read_segmentation(segmentation: Any, size: tuple[int, int]) -> str:
+    counts = masks.from_segmentation(segmentation, size)
+    if segmentation and masks.is_empty(counts, size):
+        raise InputError(
+            "the segmentation encloses no pixel: a polygon is x, y, x, y, … in pixels, and not a box"
+        )
+    return counts
 
 
 def _read_mask(path: Path, value: int | list[int] | None, size: tuple[int, int]) -> str:

@@ -30,6 +30,12 @@ def decode(counts: str, size: Size) -> np.ndarray:
     return coco.decode({"size": list(size), "counts": counts})
 
 
+def is_empty(counts: str, size: Size) -> bool:
+    from pycocotools import mask as coco
+
+    return bool(coco.area({"size": list(size), "counts": counts}) == 0)
+
+
 def check_size(name: object, found: tuple[int, ...], size: Size) -> None:
     if tuple(found) != tuple(size):
         shown = "×".join(map(str, found[::-1]))

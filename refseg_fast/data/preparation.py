@@ -10,6 +10,7 @@ from PIL import ExifTags
 
 from refseg_fast.data.annotations import Annotation, Source
 from refseg_fast.data.images import opened_image
+from refseg_fast.data.masks import is_empty
 from refseg_fast.data.parsers import clean_text, parse
 from refseg_fast.data.records import image_key
 from refseg_fast.errors import InputError
@@ -49,6 +50,8 @@ def prepare(
         left_out.append(f"{lost:,} expressions left out for {len(problems):,} missing or broken:\n  {named}")
     if not records:
         raise InputError(f"{source.dataset} {split} has no usable expression")
+    if empty := sum(is_empty(mask, record["size"]) for record in records for mask in record["masks"]):
+        notes.append(f"{empty:,} masks are empty")
     _add_sentences(records, parser, split)
     files = [*by_image, *(a.mask_file for group in by_image.values() for a in group if a.mask_file)]
     return records, notes + left_out, files

@@ -116,7 +116,10 @@ def _read_file(path: Path, selection: _Selection) -> None:
                 if not selection.common and first.casefold() not in selection.wanted:
                     continue
                 token, *numbers = line.rsplit(None, width)
-                if len(numbers) != width:
+                # A line with more numbers than the others must not pass for a token with spaces.
+                if len(numbers) != width or (
+                    first.isalpha() and all(map(_is_number, token.split()[1:] or "x"))
+                ):
                     raise ValueError
                 if word := selection.word_for(token.strip()):
                     selection.vectors[word] = np.array(numbers, np.float32)

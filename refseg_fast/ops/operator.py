@@ -83,7 +83,7 @@ class Operator:
         methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
         function = type(self.name.title().replace("_", ""), (torch.autograd.Function,), methods)
         # Function.apply itself only adds support for torch.func, which never reaches a kernel.
-        return super(torch.autograd.Function, function).apply  # type: ignore[arg-type]
+        return super(torch.autograd.Function, function).apply  # type: ignore[arg-type,misc]
 
     def _remember(self, ctx: Any, inputs: Sequence[Any], results: Any) -> None:
         ctx.set_materialize_grads(False)

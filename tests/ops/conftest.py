@@ -38,7 +38,8 @@ def targets():
 def select(target):
     if target.instruction_set:
         CPU.library.use_instruction_set(target.instruction_set)
-    # Makes torch.empty fill with NaN, so that a result which a kernel forgot to write shows.
+    # Makes torch.empty fill with NaN, so that a result which a Triton kernel forgot to write shows. For the
+    # native kernels, whose results it does not reach, the runs under AddressSanitizer do that.
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield target
     torch.use_deterministic_algorithms(False)

@@ -1,0 +1,52 @@
+import importlib.util
+import zipfile
+
+import pytest
+
+from refseg_fast.data.word_vectors import read_vectors
+from refseg_fast.errors import InputError
+
+TEXT = "the 1 0\nCat 2 0\n, 3 0\n. . . 4 0\ncat 5 0\nat name@domain.com 6 0\nParis 7 0\n2 8 0\ndog 9 0\nat 10 0\n"
+EXPECTED = {"cat": 5, "paris": 7, "at": 10, "2": 8}
+
+
+def firsts(source, common=0):
+    return {
+        word: vector[0] for word, vector in read_vectors(str(source), [*EXPECTED, "absent"], common).items()
+    }
+
+
+@pytest.mark.parametrize(
+    "content", [TEXT, "\ufeff10 2\r\n" + TEXT.replace("\n", " \r\n\r\n"), TEXT.replace(" ", "\t")]
+)
+def test_text_files(tmp_path, content):
+    (tmp_path / "vectors.txt").write_bytes(content.encode())
+    assert firsts(tmp_path / "vectors.txt") == EXPECTED
+    assert firsts(tmp_path / "vectors.txt", common=1) == EXPECTED | {"the": 1}
+
+
+def test_glove_comes_from_the_hub_as_a_zip(tmp_path, monkeypatch):
+    with zipfile.ZipFile(tmp_path / "glove.840B.300d.zip", "w") as archive:
+        archive.writestr("glove.840B.300d.txt", TEXT)
+    files = {("stanfordnlp/glove", "glove.840B.300d.zip"): tmp_path / "glove.840B.300d.zip"}
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *name: files[name])
+    assert firsts("glove") == EXPECTED
+    files.clear()
+    with pytest.raises(InputError, match=r"could not download GloVe .* --text\.vectors random"):
+        firsts("glove")
+
+
+@pytest.mark.parametrize("line", ["cat 1", "cat 1 x", "cat nan 0", "cat 1 2 3", "cat 1,5 2,5"])
+def test_a_bad_line_is_named(tmp_path, line):
+    (tmp_path / "vectors.txt").write_text(f"the 1 0\n{line}\n")
+    with pytest.raises(InputError, match="line 2"):
+        firsts(tmp_path / "vectors.txt")
+
+
+@pytest.mark.skipif(
+    not importlib.util.find_spec("en_core_web_md"), reason="python -m spacy download en_core_web_md"
+)
+def test_spacy_vectors():
+    vectors = read_vectors("spacy:en_core_web_md", ["dog", "puppy", "left"], 5)
+    assert len(vectors) == 8
+    assert vectors["dog"] @ vectors["puppy"] > vectors["dog"] @ vectors["left"]

@@ -1,0 +1,280 @@
+import errno
+import json
+import os
+import shlex
+import signal
+import time
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+
+from refseg_fast.checkpoints import load_checkpoint, read_description
+from refseg_fast.data import shapes
+from refseg_fast.errors import InputError
+from refseg_fast.training import trainer
+from tests.commands import finish, start, torchrun, train
+from tests.datasets import write_lines
+
+
+@pytest.fixture(autouse=True)
+def few_scenes(monkeypatch):
+    monkeypatch.setitem(shapes.SCENES, "val", 4)
+
+
+@pytest.fixture
+def quick(own_data):
+    """Several short epochs, with everything random switched on."""
+    recipe = [
+        "--recipe.batch_size",
+        4,
+        "--recipe.min_steps",
+        12,
+        "--recipe.validations",
+        3,
+        "--recipe.augment",
+        "true",
+    ]
+    return ["--data", own_data, "--preset", "tiny", "--vlt.dropout", 0.1, *recipe]
+
+
+def assert_same_run(first, second):
+    for name in ("model.safetensors", "state.safetensors"):
+        torch.testing.assert_close(
+            *(safetensors.torch.load_file(run / name) for run in (first, second)), rtol=0, atol=0
+        )
+    assert (first / "metrics.json").read_text() == (second / "metrics.json").read_text()
+
+
+def step_of(run):
+    return read_description(run / "state.safetensors")["training"]["step"]
+
+
+def test_default_run_its_folder_and_its_printed_command(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    for _ in range(2):
+        train("--max_steps", 2)
+    assert {path.name for path in (tmp_path / "runs").iterdir()} == {"vlt-tiny", "vlt-tiny-2"}
+    names = {
+        "model.safetensors",
+        "last.safetensors",
+        "state.safetensors",
+        "metrics.json",
+        "config.yaml",
+        "logs",
+    }
+    assert {path.name for path in Path("runs/vlt-tiny").iterdir()} == names | {
+        "samples.png",
+        "data.png",
+        "example.png",
+    }
+    printed = capsys.readouterr()
+    assert "Backend   cpu (query_attention)" in printed.err
+    out, _ = finish(start(*shlex.split(printed.out.splitlines()[-1])[1:]))
+    assert Path(out.strip()).is_file()
+    with pytest.raises(InputError, match="exists and is not empty"):
+        train("--out", "runs/vlt-tiny")
+    train("--config", "runs/vlt-tiny/config.yaml")
+    assert_same_run(Path("runs/vlt-tiny"), Path("runs/vlt-tiny-3"))
+
+
+@pytest.mark.parametrize("model", ["vlt", "lscm"])
+def test_the_model_learns_to_read(tmp_path, monkeypatch, model):
+    """Without the words, the best that a model can do here is 0.3."""
+    monkeypatch.setitem(shapes.SCENES, "val", 40)
+    train(
+        "--model",
+        model,
+        "--out",
+        tmp_path,
+        "--recipe.min_steps",
+        250,
+        "--recipe.batch_size",
+        32,
+        "--recipe.validations",
+        1,
+    )
+    assert json.loads((tmp_path / "metrics.json").read_text())["mean_iou"] > 0.42
+
+
+@pytest.mark.parametrize(
+    "options", [[], ["--model", "lscm", "--lscm.context", "false", "--precision", "float16"]]
+)
+def test_a_stopped_run_ends_where_an_unbroken_one_does(tmp_path, quick, monkeypatch, options):
+    train(*quick, *options, "--out", tmp_path / "whole")
+    take_step = trainer.Trainer._take_step
+
+    def interrupted(self, loaded):
+        if self.step == 4:
+            os.kill(os.getpid(), signal.SIGINT)
+        return take_step(self, loaded)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer.Trainer, "_take_step", interrupted)
+        assert train(*quick, *options, "--out", tmp_path / "broken", "--workers", 2) == 130
+    assert step_of(tmp_path / "broken") == 5
+    with pytest.raises(InputError, match=r"recipe\.batch_size is 4 there, not 5"):
+        train("--resume", "--out", tmp_path / "broken", "--recipe.batch_size", 5)
+    for _ in range(2):
+        assert train("--resume", "--out", tmp_path / "broken", "--workers", 0) == 0
+    assert_same_run(tmp_path / "whole", tmp_path / "broken")
+
+
+def test_sigterm_to_the_group_then_kill(tmp_path, quick):
+    arguments = [
+        "-m",
+        "refseg_fast.train",
+        *quick,
+        "--device",
+        "cpu",
+        "--recipe.min_steps",
+        60,
+        "--save_minutes",
+        0,
+    ]
+    whole, run = start(*arguments, "--out", tmp_path / "whole"), tmp_path / "broken"
+    for number, code, more in [
+        (signal.SIGTERM, 143, ["--workers", 1]),
+        (signal.SIGKILL, -9, ["--resume", "--workers", 0]),
+    ]:
+        reached = step_of(run) if run.exists() else 0
+        process = start(*arguments, "--out", run, *more, start_new_session=True)
+        while process.poll() is None and not (
+            (run / "state.safetensors").exists() and step_of(run) > reached + 2
+        ):
+            time.sleep(0.01)
+        os.killpg(process.pid, number)
+        assert "Traceback" not in finish(process, code)[1]
+    finish(start(*arguments, "--out", run, "--resume", "--save_minutes", 9))
+    finish(whole)
+    assert_same_run(tmp_path / "whole", run)
+
+
+def test_a_full_disk_leaves_the_last_good_state(tmp_path, quick, monkeypatch):
+    train(*quick, "--out", tmp_path, "--max_steps", 4)
+    before = {path: path.read_bytes() for path in tmp_path.glob("*.safetensors")}
+    write_bytes = Path.write_bytes
+
+    def until_full(path, content):
+        write_bytes(path, content[:1_000_000])
+        if len(content) > 1_000_000:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space"):
+        patch.setattr(Path, "write_bytes", until_full)
+        train("--resume", "--out", tmp_path, "--max_steps", 8)
+    assert {path: path.read_bytes() for path in tmp_path.glob("*.safetensors*")} == before
+    train("--resume", "--out", tmp_path, "--max_steps", 8)
+    assert step_of(tmp_path) == 8
+
+
+def test_a_non_finite_loss_leaves_the_good_weights(tmp_path, quick, monkeypatch):
+    train(*quick, "--out", tmp_path, "--max_steps", 4)
+    best = (tmp_path / "model.safetensors").read_bytes()
+    monkeypatch.setattr(trainer, "summed_loss", lambda logits, *_: logits.sum() * torch.nan)
+    with pytest.raises(InputError, match=r"not finite at step 5; .* step 4"):
+        train("--resume", "--out", tmp_path, "--max_steps", 8)
+    assert (step_of(tmp_path), (tmp_path / "model.safetensors").read_bytes()) == (4, best)
+
+
+def test_fine_tuning_keeps_known_words_and_adds_new_ones(trained, own_data, tmp_path, capsys):
+    line = json.loads(own_data.read_text().splitlines()[0]) | {"text": "red lozenge"}
+    data = write_lines(
+        own_data.with_name("new.jsonl"), [line | {"split": split} for split in ("train", "val")]
+    )
+    train(
+        "--init",
+        trained["lscm"],
+        "--data",
+        data,
+        "--out",
+        tmp_path / "a",
+        "--max_steps",
+        1,
+        "--recipe.learning_rate",
+        0,
+    )
+    old, new = load_checkpoint(trained["lscm"]), load_checkpoint(tmp_path / "a")
+    assert (new.vocabulary.words, new.parser) == ([*old.vocabulary.words, "lozenge"], "rules")
+    assert torch.equal(new.model.text.embedding.weight[:-1], old.model.text.embedding.weight)
+    assert torch.equal(new.model.head.weight, old.model.head.weight)
+    assert "1 of the 1 images of val are also trained on" in capsys.readouterr().err
+    with pytest.raises(InputError, match="do not fit"):
+        train("--init", trained["lscm"], "--lscm.channels", 8, "--out", tmp_path / "b")
+
+
+def test_word_vectors_reach_the_model(tmp_path, capsys):
+    (tmp_path / "vectors.txt").write_text("crimson 1 2 4\nred 1 2 3\n")
+    train(
+        "--out",
+        tmp_path / "run",
+        "--max_steps",
+        1,
+        "--text.vectors",
+        tmp_path / "vectors.txt",
+        "--text.frozen",
+        "true",
+    )
+    checkpoint = load_checkpoint(tmp_path / "run")
+    rows = [checkpoint.vocabulary.index[word] for word in ("red", "crimson")]
+    assert checkpoint.model.text.embedding.weight[rows].tolist() == [[1, 2, 3], [1, 2, 4]]
+    assert "has 1 of the 22 words" in capsys.readouterr().err
+
+
+def test_processes_and_accumulation_give_one_process_s_gradients(tmp_path, own_data, tree_parser):
+    # A frozen backbone leaves LSCM without batch statistics. Five expressions divide unevenly, and an epoch's
+    # last batch leaves some passes empty. Adam's first moment is a weighted sum of the steps' gradients.
+    arguments = [
+        "--data",
+        own_data,
+        "--preset",
+        "tiny",
+        "--model",
+        "lscm",
+        "--backbone.frozen",
+        "true",
+        "--device",
+        "cpu",
+    ]
+    arguments += [
+        "--precision",
+        "float32",
+        "--recipe.batch_size",
+        5,
+        "--recipe.learning_rate",
+        0,
+        "--recipe.clip_norm",
+        "null",
+    ]
+    train(*arguments, "--out", tmp_path / "one", "--max_steps", 6)
+    out, _ = finish(
+        torchrun(
+            2,
+            "-m",
+            "refseg_fast.train",
+            *arguments,
+            "--out",
+            tmp_path / "two",
+            "--accumulate",
+            3,
+            "--max_steps",
+            2,
+        )
+    )
+    assert out.count("Best") == 1
+    finish(torchrun(2, "-m", "refseg_fast.train", "--resume", "--out", tmp_path / "two", "--max_steps", 6))
+    one, two = (safetensors.torch.load_file(tmp_path / run / "state.safetensors") for run in ("one", "two"))
+    moments = [key for key in one if key.endswith("exp_avg")]
+    assert max(one[key].abs().max() for key in moments) > 1e-3
+    torch.testing.assert_close(
+        [two[key] for key in moments], [one[key] for key in moments], rtol=1e-3, atol=1e-6
+    )
+
+
+def test_spawned_workers(tmp_path, quick):
+    code = (
+        "import multiprocessing, refseg_fast.train as t; multiprocessing.set_start_method('spawn'); t.main()"
+    )
+    finish(start("-c", code, *quick, "--device", "cpu", "--out", tmp_path, "--max_steps", 2, "--workers", 1))
+    assert step_of(tmp_path) == 2
