@@ -1,13 +1,13 @@
 """Our modules in someone else's model: a timm backbone, and text as BERT's tokenizer pads it.
 
-Needs `pip install tokenizers` and `python -m spacy download en_core_web_sm`.
+Needs `pip install transformers` and `python -m spacy download en_core_web_sm`.
 """
 
 import timm
 import torch
 import torch.nn.functional as F
-from tokenizers import Tokenizer
 from torch import Tensor, nn
+from transformers import AutoTokenizer
 
 from refseg_fast.data.shapes import ShapeScene
 from refseg_fast.nn import LinguisticContext, QueryGeneration
@@ -41,22 +41,19 @@ def main(steps: int = 30) -> list[float]:
     images = torch.stack([torch.from_numpy(scene.image()) for scene in scenes]).permute(0, 3, 1, 2) / 255
     masks = torch.stack([torch.from_numpy(scene.mask(scene.expressions[0].object)) for scene in scenes])
 
-    tokenizer = Tokenizer.from_pretrained("google-bert/bert-base-uncased")
-    tokenizer.enable_padding()
-    tokenizer.enable_truncation(16)
-    encoded = tokenizer.encode_batch(sentences)
-    input_ids = torch.tensor([text.ids for text in encoded])
-    attention_mask = torch.tensor([text.attention_mask for text in encoded])
+    tokenizer = AutoTokenizer.from_pretrained("google-bert/bert-base-uncased")
+    text = tokenizer(
+        sentences, padding=True, truncation=True, return_offsets_mapping=True, return_tensors="pt"
+    )
     # The tree must be over these tokens, [CLS] and word pieces included, and not over the words.
-    parents = token_parents(sentences, [text.offsets for text in encoded])
+    parents = token_parents(sentences, text["offset_mapping"])
 
-    model = Model(tokenizer.get_vocab_size())
+    model = Model(len(tokenizer))
     optimizer, losses = torch.optim.Adam(model.parameters(), 2e-3), []
     for _ in range(steps):
         optimizer.zero_grad()
-        loss = F.binary_cross_entropy_with_logits(
-            model(images, input_ids, attention_mask, parents), masks.float()
-        )
+        logits = model(images, text["input_ids"], text["attention_mask"], parents)
+        loss = F.binary_cross_entropy_with_logits(logits, masks.float())
         loss.backward()
         optimizer.step()
         losses.append(loss.item())

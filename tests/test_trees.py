@@ -34,6 +34,6 @@ def test_offsets_of_another_text_are_refused():
 
 
 def test_the_example_trains():
-    pytest.importorskip("tokenizers")
-    losses = runpy.run_path(Path(__file__).parents[1] / "examples" / "foreign_model.py")["main"]()
+    pytest.importorskip("transformers")
+    losses = runpy.run_path(str(Path(__file__).parents[1] / "examples" / "foreign_model.py"))["main"]()
     assert losses[-1] < 0.3 * losses[0]

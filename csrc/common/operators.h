@@ -10,6 +10,7 @@ namespace refseg {
 
 template <class Device>
 class Operators {
+ protected:
   using Pair = std::tuple<Tensor, Tensor>;
   using Triple = std::tuple<Tensor, Tensor, Tensor>;
 

@@ -3,13 +3,31 @@
 
 #include <tuple>
 
-#include "common/tensors.h"
+#include "common/operators.h"
 #include "cpu/helper_problems.h"
 
 namespace refseg::cpu {
 
 template <class Device>
-class HelperOperators {
+class HelperOperators : Operators<Device> {
+  using Core = Operators<Device>;
+
+  static Tensor attend(Tensor queries, Tensor keys, Tensor values, OptionalTensor word_mask, double scale) {
+    const Call call(queries);
+    WordAttentionForward p{};
+    Core::read(p, call, queries, keys, values, std::nullopt, word_mask, 1, scale);
+    Tensor output =
+        call.allocate(p.output, typename Core::HeadedSizes(queries, p.query_count, p.value_channels));
+    Device::run(p, call);
+    return output;
+  }
+
+  static std::tuple<Tensor, Tensor, Tensor> attend_backward(Tensor grad_output, Tensor queries, Tensor keys,
+                                                            Tensor values, OptionalTensor word_mask,
+                                                            double scale) {
+    return Core::query_attention_backward(grad_output, std::nullopt, queries, keys, values, word_mask, scale);
+  }
+
   static void read(Mutan& p, const Call& call, const Tensor& vision, const Tensor& language,
                    const Tensor& image_index, double length) {
     STD_TORCH_CHECK(vision.numel() > 0 && language.numel() > 0, "the kernels take no empty tensors");
@@ -89,6 +107,11 @@ class HelperOperators {
 
  public:
   static void define(torch::stable::detail::StableLibrary& library) {
+    library.def(
+        "attend(Tensor queries, Tensor keys, Tensor values, Tensor? word_mask, float scale) -> Tensor");
+    library.def(
+        "attend_backward(Tensor grad_output, Tensor queries, Tensor keys, Tensor values, Tensor? word_mask, "
+        "float scale) -> (Tensor, Tensor, Tensor)");
     library.def("mutan(Tensor vision, Tensor language, Tensor image_index, float length) -> Tensor");
     library.def(
         "mutan_backward(Tensor grad_fused, Tensor vision, Tensor language, Tensor image_index, float length)"
@@ -100,6 +123,8 @@ class HelperOperators {
   }
 
   static void implement(torch::stable::detail::StableLibrary& library) {
+    library.impl("attend", TORCH_BOX(&attend));
+    library.impl("attend_backward", TORCH_BOX(&attend_backward));
     library.impl("mutan", TORCH_BOX(&mutan));
     library.impl("mutan_backward", TORCH_BOX(&mutan_backward));
     library.impl("conv_lstm_cell", TORCH_BOX(&conv_lstm_cell));

@@ -124,13 +124,13 @@ void word_attention(const WordAttentionForward& p) {
         sentence.apply_tree(mixing, weights, rows, 1);
         sentence.apply_tree(weights, weights, rows, 0);
       }
-      sentence.write_table(p.weights, rows, weights, weight_buffer);
+      if (p.weights.data) sentence.write_table(p.weights, rows, weights, weight_buffer);
       const Rows result = output.place(rows, output_buffer);
       spread(mixing, sentence.words.count, sentence.values, rows.count, D, result);
       output.commit(rows, result);
     });
     sentence.zero_dead_queries(p.output, D, chunk);
-    sentence.zero_dead_queries(p.weights, T, chunk);
+    if (p.weights.data) sentence.zero_dead_queries(p.weights, T, chunk);
   });
 }
 

@@ -28,7 +28,8 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning, modul
 def opened_image(path: Path) -> Iterator[Image.Image]:
     """Opens a file, and explains whatever goes wrong while it is decoded."""
     try:
-        with Image.open(path, formats=FORMATS) as image:
+        # Given a path, Pillow maps a greyscale TIFF into memory, and garbles it if it is turned.
+        with path.open("rb") as file, Image.open(file, formats=FORMATS) as image:
             yield image
     except FileNotFoundError:
         raise InputError(f"{path} is missing") from None

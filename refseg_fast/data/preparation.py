@@ -9,7 +9,7 @@ from typing import Any
 from PIL import ExifTags
 
 from refseg_fast.data.annotations import Annotation, Source
-from refseg_fast.data.images import opened_image
+from refseg_fast.data.images import opened_image, read_image
 from refseg_fast.data.masks import is_empty
 from refseg_fast.data.parsers import clean_text, parse
 from refseg_fast.data.records import image_key
@@ -90,15 +90,13 @@ def _record(annotations: list[Annotation], upright: bool) -> tuple[Record | None
 
 def _checked_size(path: Path, upright: bool) -> tuple[int, int]:
     with opened_image(path) as image:
-        turned = upright and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        stored = image.size
+        if upright and image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            return read_image(path).shape[:2]
+        width, height = image.size
         # Decoding at the smallest scale finds a damaged JPEG in a fraction of the time.
         image.draft(None, (1, 1))
         image.load()
-        # Pillow turns a TIFF itself.
-        if image.format == "TIFF":
-            return image.size[::-1]
-        return stored if turned else stored[::-1]
+        return height, width
 
 
 def _add_sentences(records: list[Record], parser: str, split: str) -> None:

@@ -23,7 +23,7 @@ class Vocabulary:
         self, sentences: Sequence[Sentence], max_words: int, width: int | None = None
     ) -> tuple[Tensor, Tensor]:
         """Tokens and parents, `[E,T]`, padded to `width` or else to the longest sentence."""
-        width = width or min(max_words, max(len(sentence.words) for sentence in sentences))
+        width = width or min(max_words, max(len(words) for words, _ in sentences))
         tokens = [[self.index.get(word, UNKNOWN) for word in words[:max_words]] for words, _ in sentences]
         # A word whose parent is cut off becomes a root.
         parents = [[p if p < max_words else -1 for p in tree[:max_words]] for _, tree in sentences]

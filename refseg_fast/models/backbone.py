@@ -60,19 +60,23 @@ class Backbone(nn.Module):
         for name in ("mean", "std"):
             self.register_buffer(name, torch.tensor(statistics[name]).view(3, 1, 1) * 255)
         self.network.requires_grad_(not self.frozen)
+        self.dropout = nn.Dropout2d(config.dropout)
         self._folded = FoldedCopy()
         self.train()
 
     def train(self, mode: bool = True) -> "Backbone":
-        return super().train(mode and not self.frozen)
+        super().train(mode)
+        self.network.train(mode and not self.frozen)
+        return self
 
-    def normalized(self, images: Tensor) -> Tensor:
-        return ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+    def features_by(self, network: nn.Module, images: Tensor) -> list[Tensor]:
+        normalized = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        return [self.dropout(level) for level in network(normalized)[-self.levels :]]
 
     def forward(self, images: Tensor) -> list[Tensor]:
         folds = self.frozen and not torch.compiler.is_compiling() and not images.is_meta
         network = self._folded.of(self.network) if folds else self.network
-        return network(self.normalized(images))[-self.levels :]
+        return self.features_by(network, images)
 
 
 def _timm_network(config: BackboneConfig, weights: str) -> nn.Module:

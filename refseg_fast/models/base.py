@@ -25,13 +25,16 @@ class SegmentationModel(nn.Module):
     backbone: Backbone
     text: TextEncoder
 
-    def forward(self, images: Tensor, tokens: Tensor, parents: Tensor, image_index: Tensor) -> Tensor:
+    def forward(
+        self, images: Tensor, tokens: Tensor, parents: Tensor, image_index: Tensor, stride: int = 1
+    ) -> Tensor:
         """From `images [I,3,S,S]`, RGB from 0 to 255, and `Expressions` to logits `[E,K,S,S]`.
 
         The mask is the first of the K maps. The others are LSCM's per-level heads, in training mode only.
+        With a `stride`, they are that many times smaller.
         """
         coarse = self.expression_stage(self.image_stage(images), Expressions(tokens, parents, image_index))
-        return upsample_logits(coarse, self.config.image_size)
+        return upsample_logits(coarse, self.config.image_size // stride)
 
     def image_stage(self, images: Tensor) -> list[Tensor]:
         """Everything that does not see the text."""

@@ -15,12 +15,14 @@ class BackboneConfig:
         name: A timm model with feature maps, or "tiny".
         weights: "pretrained" (downloaded by timm), "random", or the path of a weights file.
         frozen: Whether it stays as it is, in eval mode.
+        dropout: The share of its feature channels that training drops.
         output_stride: Dilates the deeper levels to this stride, in backbones that can.
     """
 
     name: str = "resnet18.a1_in1k"
     weights: str = "pretrained"
     frozen: bool = True
+    dropout: float = 0.0
     output_stride: int | None = None
 
 
@@ -136,8 +138,9 @@ class ModelConfig:
             )
         if self.model == "vlt" and (self.vlt.channels % self.vlt.heads or self.vlt.channels % 4):
             raise InputError(f"vlt.channels must be a multiple of 4 and of vlt.heads ({self.vlt.heads})")
-        if not 0 <= self.vlt.dropout < 1:
-            raise InputError(f"vlt.dropout must be from 0 to below 1, not {self.vlt.dropout}")
+        for name, share in (("vlt", self.vlt.dropout), ("backbone", self.backbone.dropout)):
+            if not 0 <= share < 1:
+                raise InputError(f"{name}.dropout must be from 0 to below 1, not {share}")
 
     def model_fields(self) -> dict[str, Any]:
         """This class's own fields as plain data, without those of a subclass."""

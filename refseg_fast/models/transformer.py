@@ -1,9 +1,9 @@
 """VLT's post-norm transformer, with dropout on each sub-layer's output as in Vaswani et al. 2017."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from refseg_fast import ops
 from refseg_fast.models.config import VLTConfig
 from refseg_fast.nn.layout import project
 
@@ -22,17 +22,19 @@ class Attention(nn.Module):
         self.queries, self.values, self.output = (PixelLinear(channels, channels) for _ in range(3))
         self.keys = PixelLinear(channels, channels, bias=False)
 
-    def _split(self, rows: Tensor) -> Tensor:
-        return rows.unflatten(2, (self.heads, -1)).transpose(1, 2)
+    def project(self, targets: Tensor, sources: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries, keys and values, `[B,heads,N,C/heads]`."""
+        projected = (self.queries(targets), self.keys(sources), self.values(sources))
+        queries, keys, values = (rows.unflatten(2, (self.heads, -1)).transpose(1, 2) for rows in projected)
+        return queries, keys, values
 
     def forward(self, targets: Tensor, sources: Tensor, source_mask: Tensor | None = None) -> Tensor:
-        projected = map(self._split, (self.queries(targets), self.keys(sources), self.values(sources)))
-        mask = None if source_mask is None else source_mask[:, None, None]
-        return self.output(F.scaled_dot_product_attention(*projected, mask).transpose(1, 2).flatten(2))  # type: ignore[call-arg,misc]
+        attended = ops.attend(*self.project(targets, sources), word_mask=source_mask)
+        return self.output(attended.transpose(1, 2).flatten(2))
 
     def self_weights(self, rows: Tensor) -> Tensor:
         """The self-attention `[B,N,N]`, averaged over the heads."""
-        queries, keys = self._split(self.queries(rows)), self._split(self.keys(rows))
+        queries, keys = self.project(rows, rows)[:2]
         return (queries @ keys.mT * queries.shape[-1] ** -0.5).softmax(-1).mean(1)
 
 

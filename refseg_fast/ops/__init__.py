@@ -8,6 +8,7 @@ B is the batch, T words, N pixels, Q queries, C and D channels. For every operat
 - Inputs may have any strides. Half precision is accumulated in float32, and autocast is followed.
 """
 
+from refseg_fast.ops.attend import attend
 from refseg_fast.ops.choice import BackendError, backend_for, use_backend
 from refseg_fast.ops.conv_lstm_cell import conv_lstm_cell
 from refseg_fast.ops.distribute import distribute
@@ -18,6 +19,7 @@ from refseg_fast.ops.query_attention import query_attention
 
 __all__ = [
     "BackendError",
+    "attend",
     "backend_for",
     "conv_lstm_cell",
     "distribute",

@@ -27,14 +27,24 @@ def query_attention(
     Returns:
         `output [B,Q,D]` = weights·values, and `weights [B,Q,T]` = softmax(scale·queries·keysᵀ).
     """
+    return _OPERATOR(*checked_inputs("query_attention", queries, keys, values, word_mask, scale))
+
+
+def checked_inputs(
+    operator: str,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    word_mask: Tensor | None,
+    scale: float | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, float]:
     queries, keys, values = follow_autocast(queries, keys, values)
     q, k, v = tuple(queries.shape), tuple(keys.shape), tuple(values.shape)
     if not 3 <= len(q) == len(k) <= 4 or q[:-2] != k[:-2] or q[-1] != k[-1] or k[:-1] != v[:-1]:
         expected = "queries [B,Q,C], keys [B,T,C] and values [B,T,D], or all with a head axis after B"
-        raise shape_error("query_attention", expected, queries, keys, values)
-    check_alike("query_attention", queries, keys, values)
-    word_mask = boolean_mask("query_attention", word_mask, keys)
-    return _OPERATOR(queries, keys, values, word_mask, score_scale(scale, q[-1]))
+        raise shape_error(operator, expected, queries, keys, values)
+    check_alike(operator, queries, keys, values)
+    return queries, keys, values, boolean_mask(operator, word_mask, keys), score_scale(scale, q[-1])
 
 
 def _formula(

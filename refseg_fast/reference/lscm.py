@@ -128,11 +128,13 @@ class Level(lscm.Level):
 
 
 class LSCM(models.LSCM):
-    def forward(self, images: Tensor, tokens: Tensor, parents: Tensor, image_index: Tensor) -> Tensor:
+    def forward(
+        self, images: Tensor, tokens: Tensor, parents: Tensor, image_index: Tensor, stride: int = 1
+    ) -> Tensor:
         text = self.text(tokens)
         pairs = zip(self.levels, self.backbone(images[image_index]), strict=True)
         outputs = [level(features, *text, parents) for level, features in pairs]
-        return upsample_logits(self.logits(outputs), self.config.image_size)
+        return upsample_logits(self.logits(outputs), self.config.image_size // stride)
 
 
 TWINS = (MutanFusion, ConcatFusion, LinguisticContext, DualPathFusion, Level, LSCM)

@@ -13,12 +13,19 @@ from refseg_fast.reference import ops
 
 class Backbone(backbone.Backbone):
     def forward(self, images: Tensor) -> list[Tensor]:
-        return self.network(self.normalized(images))[-self.levels :]
+        return self.features_by(self.network, images)
 
 
 class PixelLinear(transformer.PixelLinear):
     def forward(self, rows: Tensor) -> Tensor:
         return F.linear(rows, self.weight, self.bias)
+
+
+class Attention(transformer.Attention):
+    def forward(self, targets: Tensor, sources: Tensor, source_mask: Tensor | None = None) -> Tensor:
+        mask = None if source_mask is None else source_mask[:, None, None]
+        attended = F.scaled_dot_product_attention(*self.project(targets, sources), mask)
+        return self.output(attended.transpose(1, 2).flatten(2))
 
 
 class QueryGeneration(nn.QueryGeneration):
@@ -45,7 +52,9 @@ class MaskDecoder(nn.MaskDecoder):
 
 
 class VLT(models.VLT):
-    def forward(self, images: Tensor, tokens: Tensor, parents: Tensor, image_index: Tensor) -> Tensor:
+    def forward(
+        self, images: Tensor, tokens: Tensor, parents: Tensor, image_index: Tensor, stride: int = 1
+    ) -> Tensor:
         vision = self.vision_features(images[image_index])
         words, state, word_mask = self.text(tokens)
         queries = None
@@ -53,7 +62,7 @@ class VLT(models.VLT):
             queries = self.query_generation(vision, words, word_mask=word_mask)
         pixels = (vision.flatten(2).mT + self.positions) * state[:, None]
         maps = self.response_to(pixels, queries, words, word_mask)
-        return upsample_logits(self.mask_decoder(maps), self.config.image_size)
+        return upsample_logits(self.mask_decoder(maps), self.config.image_size // stride)
 
 
-TWINS = (Backbone, PixelLinear, QueryGeneration, MaskDecoder, VLT)
+TWINS = (Backbone, PixelLinear, Attention, QueryGeneration, MaskDecoder, VLT)

@@ -8,11 +8,14 @@ from refseg_fast.training.recipes import Recipe
 
 
 def summed_loss(logits: Tensor, masks: Tensor, recipe: Recipe) -> Tensor:
-    """The sum over expressions, from logits `[E,K,S,S]` and masks `[E,S,S]` that run from 0 to 255."""
-    targets = (masks[:, None] / 255).to(logits.dtype).expand_as(logits)
+    """The sum over expressions, from logits `[E,K,s,s]` and masks `[E,S,S]` that run from 0 to 255."""
+    targets = (masks[:, None] / 255).to(logits.dtype)
+    if recipe.loss_stride > 1:
+        targets = F.avg_pool2d(targets, recipe.loss_stride)
+    targets = targets.expand_as(logits)
     losses = F.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum((2, 3))
     if not recipe.sum_pixels:
-        losses = losses / masks[0].numel()
+        losses = losses / logits[0, 0].numel()
     if recipe.dice:
         probabilities = logits.sigmoid()
         overlap, total = (

@@ -24,6 +24,7 @@ class Recipe:
         weight_decay: The factor of a weight in its own gradient, or in its adamw update.
         decay_linear: Whether linear layers decay, as convolutions do.
         sum_pixels: Sums the cross-entropy over the pixels, as the papers' releases do, in place of the mean.
+        loss_stride: The loss is taken at this many times below the input's size, which saves time.
         dice: The weight of a Dice term.
         level_weight: The weight of each of LSCM's per-level heads. The main head has the rest.
         clip_norm: The gradient's largest norm.
@@ -42,6 +43,7 @@ class Recipe:
     weight_decay: float = 0.01
     decay_linear: bool = True
     sum_pixels: bool = False
+    loss_stride: int = 1
     dice: float = 0.0
     level_weight: float = 0.1
     clip_norm: float | None = None
@@ -50,7 +52,7 @@ class Recipe:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            least = 1 if name in ("batch_size", "expressions_per_image", "validations") else 0
+            least = 1 if name in ("batch_size", "expressions_per_image", "validations", "loss_stride") else 0
             if isinstance(value, int | float) and not least <= value < math.inf:
                 raise InputError(f"recipe.{name} must be at least {least}, not {value}")
 
@@ -82,6 +84,7 @@ def recipe_preset(model: str, preset: Preset) -> Recipe:
             min_steps=200,
             learning_rate=2e-3,
             weight_decay=0.05,
+            loss_stride=4,
             dice=2,
             clip_norm=1,
             augment=True,

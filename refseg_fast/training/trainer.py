@@ -127,7 +127,10 @@ class Trainer:
                 for tensor in (batch.images, batch.masks, *batch.expressions)
             )
             with accelerator.no_sync(self.model) if number < self.passes else contextlib.nullcontext():
-                loss = summed_loss(self.model(images, *expressions), masks, recipe) * batch.weight
+                loss = (
+                    summed_loss(self.model(images, *expressions, recipe.loss_stride), masks, recipe)
+                    * batch.weight
+                )
                 accelerator.backward(loss)
             total += loss.detach()
         if recipe.clip_norm:

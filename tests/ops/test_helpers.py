@@ -1,10 +1,10 @@
-"""The CPU-only operators that fuse the models' pointwise chains."""
+"""The models' helper operators, which have CPU kernels only."""
 
 import pytest
 import torch
 
 from refseg_fast import ops
-from refseg_fast.ops.cases import Case, error_share
+from refseg_fast.ops.cases import Case, error_share, make_case
 
 # batch, pixels, channels
 SIZES = [(1, 1, 3), (1, 211, 67), (3, 50, 16), (9, 37, 21)]
@@ -24,7 +24,14 @@ def conv_lstm_cell_case(batch, pixels, channels, dtype=torch.float32):
     return Case("conv_lstm_cell", [*states, *torch.randn(13, channels).split([5, 5, 3])], {})
 
 
-@pytest.fixture(params=[mutan_case, conv_lstm_cell_case])
+def attend_case(batch, pixels, channels, dtype=torch.float32):
+    sizes = {"batch": batch, "heads": 2, "words": pixels + 2, "rows": pixels, "channels": channels}
+    mask = (torch.arange(pixels + 2) + torch.arange(batch)[:, None]) % 5 != 0
+    case = make_case("query_attention", **sizes, word_mask=mask, dtype=dtype)
+    return Case("attend", case.inputs, case.options)
+
+
+@pytest.fixture(params=[attend_case, mutan_case, conv_lstm_cell_case])
 def make(request):
     return request.param
 
@@ -64,7 +71,11 @@ def test_saturated_and_tiny_inputs(make):
 
 def test_opcheck(make):
     case = make(2, 5, 6)
-    arguments = [*case.inputs, 3.0] if case.options else [*case.inputs[:2], torch.cat(case.inputs[2:])[None]]
+    arguments = (
+        [*case.inputs, *case.options.values(), *[0.3] * (case.operator == "attend")]
+        if case.options
+        else [*case.inputs[:2], torch.cat(case.inputs[2:])[None]]
+    )
     arguments = [t.requires_grad_() if torch.is_tensor(t) and t.is_floating_point() else t for t in arguments]
     report = torch.library.opcheck(getattr(torch.ops.refseg_fast, case.operator).default, (*arguments, "cpu"))
     assert set(report.values()) == {"SUCCESS"}

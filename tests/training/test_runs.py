@@ -91,7 +91,7 @@ def test_the_model_learns_to_read(tmp_path, monkeypatch, model):
         "--recipe.min_steps",
         250,
         "--recipe.batch_size",
-        32,
+        64,
         "--recipe.validations",
         1,
     )

@@ -1,0 +1,103 @@
+"""The rows as one table, as JSON and as a chart."""
+
+import json
+import platform
+import statistics
+from pathlib import Path
+
+import torch
+
+from benchmarks.measure import DEVICE
+
+PEERS = ("eager", "compiled", "SDPA")
+# "algebra" is our code on the torch backend: not a peer, but what the rewrites give without the kernels.
+SIDES = ("ours", "algebra", *PEERS)
+MEAN_TARGET = 3
+
+
+def speedup(row):
+    peers = row.get("against", PEERS)
+    return min(seconds for name, seconds in row["seconds"].items() if name in peers) / row["seconds"]["ours"]
+
+
+def machine():
+    if DEVICE.type == "cuda":
+        name = torch.cuda.get_device_name()
+    else:
+        lines = Path("/proc/cpuinfo").read_text().splitlines() if Path("/proc/cpuinfo").exists() else []
+        model = next(
+            (line.split(": ")[1] for line in lines if line.startswith("model name")), platform.machine()
+        )
+        name = f"{model}, {torch.backends.cpu.get_cpu_capability()}, {torch.get_num_threads()} threads"
+    return f"{name}, torch {torch.__version__}"
+
+
+def _number(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _verdict(target, met):
+    return target if met else f"{target} MISSED"
+
+
+def _cells(row):
+    seconds = row["seconds"]
+    target = _verdict(f"{row['target']}×", speedup(row) >= row["target"]) if row.get("target") else ""
+    memory = " / ".join(_number(size / 1e6) for size in row.get("memory", ()))
+    if share := row.get("memory_target"):
+        ratio = row["memory"][0] / row["memory"][1]
+        memory += f" = {ratio:.2f}, {_verdict(f'target {share}', ratio <= share)}"
+    ceiling = f"{row['floor'] / seconds['ours']:.0%}" if "floor" in row else ""
+    times = [_number(seconds[side] * 1e3) if side in seconds else "" for side in SIDES]
+    return [row["work"], *times, f"{speedup(row):.2f}×", target, ceiling, memory]
+
+
+def markdown(rows):
+    table = [["Work (milliseconds)", *SIDES, "speed-up", "target", "of ceiling", "MB, ours / eager"]]
+    for section in dict.fromkeys(row["section"] for row in rows):
+        table += [[f"**{section}**"], *(_cells(row) for row in rows if row["section"] == section)]
+    widths = [
+        max(len(cells[column]) for cells in table if len(cells) > column) for column in range(len(table[0]))
+    ]
+    table.insert(1, ["-" * widths[0], *("-" * (width - 1) + ":" for width in widths[1:])])
+    lines = [machine(), ""]
+    for first, *rest in table:
+        padded = [
+            cell.rjust(width) for cell, width in zip(rest or [""] * len(widths), widths[1:], strict=False)
+        ]
+        lines.append(f"| {' | '.join([first.ljust(widths[0]), *padded])} |")
+    if in_mean := [speedup(row) for row in rows if row.get("in_mean")]:
+        mean = statistics.geometric_mean(in_mean)
+        verdict = _verdict(f"target {MEAN_TARGET}×", mean >= MEAN_TARGET)
+        lines += [
+            "",
+            f"Geometric mean of the {len(in_mean)} operator rows with a target of 2×: {mean:.2f}× ({verdict})",
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def _chart(rows, path):
+    from refseg_fast.pictures.figures import figure
+
+    with figure(path, 8, 0.8 + 0.3 * len(rows)) as sheet:
+        axes = sheet.subplots()
+        bars = axes.barh([row["headline"] for row in rows], [speedup(row) for row in rows], color="#3b6fb6")
+        axes.bar_label(bars, fmt="%.1f×", padding=3)
+        axes.axvline(1, color="black", linewidth=0.8)
+        axes.invert_yaxis()
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.set(xlabel="Speed-up over the fastest PyTorch form that was timed", title=machine())
+
+
+def save(rows, folder):
+    """Returns the table."""
+    folder.mkdir(exist_ok=True)
+    results = {"machine": machine(), "rows": [row | {"speedup": speedup(row)} for row in rows]}
+    (folder / "results.json").write_text(json.dumps(results, indent=1))
+    (folder / "results.md").write_text(markdown(rows), encoding="utf-8")
+    if headlines := [row for row in rows if row.get("headline")]:
+        try:
+            _chart(headlines, folder / "speedups.png")
+        except ModuleNotFoundError:
+            print("No chart: matplotlib is not installed.")
+    return f"\n{markdown(rows)}\nSaved in {folder}"

@@ -1,0 +1,97 @@
+"""What surrounds the model: loading, and prediction from a file to masks."""
+
+import pytest
+import torch
+from PIL import Image
+
+from benchmarks import measure
+from benchmarks.photos import photo
+from refseg_fast.data import parsers
+from refseg_fast.data.batches import TrainingBatches
+from refseg_fast.data.images import place, read_image, square_image
+from refseg_fast.data.sampling import Group, Share
+from refseg_fast.data.vocabulary import Vocabulary
+from refseg_fast.inference.protocols import to_original
+from refseg_fast.models import build_model, model_preset
+from refseg_fast.reference import twin
+
+SECTION = "Loading and prediction"
+
+
+@pytest.fixture
+def one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
+
+
+@pytest.mark.parametrize("per_image", [7, 1])
+def test_loading(compare, tmp_path, monkeypatch, one_thread, per_image):
+    pytest.importorskip("pycocotools")
+    from benchmarks.standin import PlainDataset, write_generated
+    from refseg_fast.data.datasets import DataConfig, open_split
+
+    monkeypatch.setenv("REFSEG_FAST_CACHE", str(tmp_path / "cache"))
+    split = open_split(DataConfig(data=str(write_generated(tmp_path, 4))), "train", parsers.RULES)
+    vocabulary, config = Vocabulary(split.words), model_preset("vlt", "paper")
+    ours, plain = (
+        TrainingBatches(split, vocabulary, config),
+        PlainDataset(tmp_path, vocabulary, config.image_size),
+    )
+    share = Share(
+        [
+            Group(image, list(range(first, first + per_image)))
+            for image in range(4)
+            for first in range(0, 7, per_image)
+        ]
+    )
+    sides = {
+        "ours": lambda: ours[share],
+        "eager": lambda: torch.utils.data.default_collate([plain[i] for i in range(28)]),
+    }
+    batch, (images, masks, _) = sides["ours"](), sides["eager"]()
+    found = [batch.images[batch.expressions.image_index].permute(0, 2, 3, 1), batch.masks]
+    measure.assert_agree(found, [images, masks], torch.float32)
+    work = f"Loading, {per_image} per image"
+    compare(
+        SECTION,
+        f"{work}, E=28, one thread",
+        sides,
+        target=3 if per_image == 7 else None,
+        headline=per_image == 7 and work,
+    )
+
+
+@pytest.mark.parametrize("phrases", [7, 1])
+@pytest.mark.parametrize("name", ["vlt", "lscm"])
+def test_prediction(compare, tmp_path, name, phrases):
+    pytest.importorskip("timm")
+    from refseg_fast.checkpoints import Checkpoint
+    from refseg_fast.inference.segmenter import Segmenter
+
+    texts, path = ["the dog on left"] * phrases, tmp_path / "photo.jpg"
+    Image.fromarray(photo(480, 640, seed=0)).save(path)
+    vocabulary, config = Vocabulary(texts[0].split()), model_preset(name, "small")
+    segmenter = Segmenter(
+        Checkpoint(build_model(config, len(vocabulary)), vocabulary, parsers.RULES), measure.DEVICE
+    )
+    reference = twin(segmenter.model)
+
+    @torch.no_grad()
+    def eager():
+        image = read_image(path)
+        placement = place(image.shape[:2], config.image_size)
+        tokens, parents = vocabulary.encode(list(parsers.parse(parsers.RULES, texts)), config.text.max_words)
+        inputs = (
+            square_image(image, placement).permute(2, 0, 1)[None],
+            tokens,
+            parents,
+            tokens.new_zeros(phrases),
+        )
+        logits = reference(*(tensor.to(measure.DEVICE) for tensor in inputs))[:, 0]
+        return torch.stack([to_original(square, placement).sigmoid() for square in logits]).cpu()
+
+    sides = {"ours": lambda: torch.from_numpy(segmenter.predict(path, texts).probabilities), "eager": eager}
+    measure.assert_agree([sides["ours"]()], [eager()], torch.float32)
+    compare(SECTION, f"{name.upper()} small, predict, 640×480 JPEG, E={phrases}", sides, rounds=9)

@@ -1,0 +1,37 @@
+"""Attention whose weights nobody reads, for VLT's transformer."""
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from refseg_fast.ops.formulas import real_rows
+from refseg_fast.ops.operator import Operator
+from refseg_fast.ops.query_attention import checked_inputs, word_attention_fake
+
+
+def attend(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    *,
+    word_mask: Tensor | None = None,
+    scale: float | None = None,
+) -> Tensor:
+    """The output of `query_attention` alone. A CPU runs the same kernel, and other devices torch's SDPA."""
+    return _OPERATOR(*checked_inputs("attend", queries, keys, values, word_mask, scale))
+
+
+def _formula(queries: Tensor, keys: Tensor, values: Tensor, word_mask: Tensor | None, scale: float) -> Tensor:
+    mask = None if word_mask is None else word_mask[:, None, None] if keys.dim() == 4 else word_mask[:, None]
+    keys, values = real_rows(keys, word_mask), real_rows(values, word_mask)
+    return F.scaled_dot_product_attention(queries, keys, values, mask, scale=scale)
+
+
+_OPERATOR = Operator(
+    "attend",
+    differentiable=["queries", "keys", "values"],
+    others=["Tensor? word_mask"],
+    options=["float scale"],
+    results=["output"],
+    formula=_formula,
+    fake=lambda *inputs: word_attention_fake(*inputs)[0],
+)
