@@ -71,7 +71,8 @@ def markdown(rows):
         verdict = _verdict(f"target {MEAN_TARGET}×", mean >= MEAN_TARGET)
         lines += [
             "",
-            f"Geometric mean of the {len(in_mean)} operator rows with a target of 2×: {mean:.2f}× ({verdict})",
+            f"Geometric mean of the {len(in_mean)} operator rows with a target of 2×: "
+            f"{mean:.2f}× ({verdict})",
         ]
     return "\n".join(lines) + "\n"
 

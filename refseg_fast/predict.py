@@ -9,7 +9,8 @@ from refseg_fast import cli
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.Parser(
         prog="python -m refseg_fast.predict",
-        description="Segments what each phrase names. Writes a mask at the image's own size and an overlay to "
+        description="Segments what each phrase names. "
+        "Writes a mask at the image's own size and an overlay to "
         "look at, and prints each mask's path.",
     )
     add = parser.add_argument

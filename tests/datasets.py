@@ -34,7 +34,7 @@ def box(left, top, right, bottom):
 def write_refer(
     root, refs, *, dataset="refcoco", partition="unc", folder="images/mscoco/images/train2014", picture=None
 ):
-    """`refs` are (image id, split, segmentation, sentences). Refs with one segmentation share an annotation."""
+    """`refs` are (image id, split, segmentation, sentences). Equal shapes share an annotation."""
     (root / dataset).mkdir(parents=True, exist_ok=True)
     (root / folder).mkdir(parents=True, exist_ok=True)
     images, annotations, entries, sentence_id = {}, {}, [], 0

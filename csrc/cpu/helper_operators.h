@@ -105,6 +105,26 @@ class HelperOperators : Operators<Device> {
     return results;
   }
 
+  static Tensor sum_taps(Tensor given) {
+    const Tensor taps = torch::stable::contiguous(given);
+    const Call call(taps);
+    SumTapsForward p{{taps.size(0), taps.size(1), taps.size(2), taps.size(3) / 9, {}, {}}};
+    p.taps = call.read(taps, {p.batch, p.height, p.width, 9 * p.channels});
+    Tensor pixels = call.allocate(p.pixels, {p.batch, 2 * p.height, 2 * p.width, p.channels});
+    if (taps.numel() > 0) Device::run(p, call);
+    return pixels;
+  }
+
+  static Tensor sum_taps_backward(Tensor given) {
+    const Tensor grad = torch::stable::contiguous(given);
+    const Call call(grad);
+    SumTapsBackward p{{grad.size(0), grad.size(1) / 2, grad.size(2) / 2, grad.size(3), {}, {}}};
+    p.pixels = call.read(grad, {p.batch, 2 * p.height, 2 * p.width, p.channels});
+    Tensor grad_taps = call.allocate(p.taps, {p.batch, p.height, p.width, 9 * p.channels});
+    if (grad.numel() > 0) Device::run(p, call);
+    return grad_taps;
+  }
+
  public:
   static void define(torch::stable::detail::StableLibrary& library) {
     library.def(
@@ -112,6 +132,8 @@ class HelperOperators : Operators<Device> {
     library.def(
         "attend_backward(Tensor grad_output, Tensor queries, Tensor keys, Tensor values, Tensor? word_mask, "
         "float scale) -> (Tensor, Tensor, Tensor)");
+    library.def("sum_taps(Tensor taps) -> Tensor");
+    library.def("sum_taps_backward(Tensor grad_pixels) -> Tensor");
     library.def("mutan(Tensor vision, Tensor language, Tensor image_index, float length) -> Tensor");
     library.def(
         "mutan_backward(Tensor grad_fused, Tensor vision, Tensor language, Tensor image_index, float length)"
@@ -125,6 +147,8 @@ class HelperOperators : Operators<Device> {
   static void implement(torch::stable::detail::StableLibrary& library) {
     library.impl("attend", TORCH_BOX(&attend));
     library.impl("attend_backward", TORCH_BOX(&attend_backward));
+    library.impl("sum_taps", TORCH_BOX(&sum_taps));
+    library.impl("sum_taps_backward", TORCH_BOX(&sum_taps_backward));
     library.impl("mutan", TORCH_BOX(&mutan));
     library.impl("mutan_backward", TORCH_BOX(&mutan_backward));
     library.impl("conv_lstm_cell", TORCH_BOX(&conv_lstm_cell));

@@ -1,4 +1,4 @@
-// What the CPU-only helper operators are given: the models' pointwise chains. Plain data, as in problems.h.
+// What the CPU-only helper operators are given: plain data, as in problems.h.
 #pragma once
 
 #include "common/problems.h"
@@ -34,5 +34,13 @@ struct ConvLstmCellBackward : ConvLstmCell {
   Matrices grad_hidden, grad_next_cell;
   Matrices grad_gates, grad_cell, grad_parameters;
 };
+
+// Height and width are the input's. In the backward, the two tensors are gradients.
+struct SumTaps {
+  int64_t batch, height, width, channels;
+  Matrices taps, pixels;
+};
+struct SumTapsForward : SumTaps {};
+struct SumTapsBackward : SumTaps {};
 
 }  // namespace refseg::cpu

@@ -3,14 +3,15 @@
 #include "cpu/distribute.h"
 #include "cpu/gather.h"
 #include "cpu/mutan.h"
+#include "cpu/sum_taps.h"
 #include "cpu/word_attention.h"
 
 namespace refseg::cpu {
 
 const KernelTable KERNEL_TABLE{
-    word_attention, word_attention_backward, gather, gather_backward,
-    distribute,     distribute_backward,     mutan,  mutan_backward,
-    conv_lstm_cell, conv_lstm_cell_backward,
+    word_attention, word_attention_backward, gather,   gather_backward,
+    distribute,     distribute_backward,     mutan,    mutan_backward,
+    conv_lstm_cell, conv_lstm_cell_backward, sum_taps, sum_taps_backward,
 };
 
 }  // namespace refseg::cpu

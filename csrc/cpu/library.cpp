@@ -59,6 +59,8 @@ struct Cpu {
   static void run(const MutanBackward& p, const Call&) { kernels->mutan_backward(p); }
   static void run(const ConvLstmCellForward& p, const Call&) { kernels->conv_lstm_cell(p); }
   static void run(const ConvLstmCellBackward& p, const Call&) { kernels->conv_lstm_cell_backward(p); }
+  static void run(const SumTapsForward& p, const Call&) { kernels->sum_taps(p); }
+  static void run(const SumTapsBackward& p, const Call&) { kernels->sum_taps_backward(p); }
 };
 
 }  // namespace

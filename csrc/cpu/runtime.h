@@ -19,6 +19,8 @@ struct KernelTable {
   void (*mutan_backward)(const MutanBackward&);
   void (*conv_lstm_cell)(const ConvLstmCellForward&);
   void (*conv_lstm_cell_backward)(const ConvLstmCellBackward&);
+  void (*sum_taps)(const SumTapsForward&);
+  void (*sum_taps_backward)(const SumTapsBackward&);
 };
 
 extern const KernelTable baseline_kernels, avx2_kernels, avx512_kernels;

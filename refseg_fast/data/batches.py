@@ -96,7 +96,7 @@ class TrainingBatches(_Batches):
 
 
 def can_be_mirrored(expressions: Iterable[Expression]) -> bool:
-    """Only where the sides are known to be told by "left" and "right", and not by a clock or in another language."""
+    """Only where "left" and "right" tell the sides, and not a clock or another language."""
     words = [word for expression in expressions for word in expression.sentence.words]
     return any(_SIDE.match(word) for word in words) and not any("clock" in word for word in words)
 
@@ -130,7 +130,7 @@ class ScoringBatches(_Batches):
 
     def _any_sentence(self, rng: np.random.Generator) -> Sentence:
         expressions = self.split.scene(int(rng.integers(self.split.image_count))).expressions
-        return expressions[rng.integers(len(expressions))].sentence
+        return expressions[int(rng.integers(len(expressions)))].sentence
 
 
 @contextlib.contextmanager
@@ -167,6 +167,6 @@ def _unchanged(batch: Any) -> Any:
 
 
 def _ignore_stop_signals(_: int) -> None:
-    """A terminal or a scheduler signals every process, and the trainer needs its workers until it has saved."""
+    """A scheduler signals every process, and the trainer needs its workers until it has saved."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)

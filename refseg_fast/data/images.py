@@ -58,7 +58,8 @@ def read_image(source: ImageSource, *, upright: bool = True) -> np.ndarray:
         array = array[..., 0] if array.shape[2:] == (1,) else array
         if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
             raise InputError(
-                f"an image array must be uint8 [H,W,3], [H,W,4] or [H,W], not {array.dtype} {list(array.shape)}"
+                "an image array must be uint8 [H,W,3], [H,W,4] or [H,W], "
+                f"not {array.dtype} {list(array.shape)}"
             )
         image = Image.fromarray(array)
     if 0 in image.size:

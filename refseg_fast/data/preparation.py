@@ -43,7 +43,8 @@ def prepare(
         named = "\n  ".join(problems[:PROBLEMS_SHOWN]) + ("\n  …" if len(problems) > PROBLEMS_SHOWN else "")
         if not skip_broken:
             raise InputError(
-                f"{len(problems):,} missing or broken in {split}. Mend them, or leave them out by --skip_broken:\n  {named}"
+                f"{len(problems):,} missing or broken in {split}. Mend them, "
+                f"or leave them out by --skip_broken:\n  {named}"
             )
         kept = sum(len(record["expressions"]) for record in records)
         lost = sum(len(a.sentences) for group in by_image.values() for a in group) - kept

@@ -62,7 +62,8 @@ class ReferSource(Source):
             return [self._annotation(ref, files, shapes) for ref in chosen], []
         except (KeyError, TypeError, ValueError) as error:
             raise InputError(
-                f"{self.instances_file} is damaged or does not go with {self.refs_file.name} ({error!r}): fetch both again"
+                f"{self.instances_file} is damaged or does not go with {self.refs_file.name} ({error!r}): "
+                "fetch both again"
             ) from error
 
     def _annotation(self, ref: dict[str, Any], files: dict[Any, Path], shapes: dict[Any, Any]) -> Annotation:

@@ -19,7 +19,7 @@ def coarse_logits(
     precision: str = "float32",
     seen: dict[str, Tensor] | None = None,
 ) -> Tensor:
-    """`[E,h,w]` on the model's grid and device. Each image runs once, and `batch_size` expressions at a time."""
+    """`[E,h,w]` on the model's grid. Each image runs once, and `batch_size` expressions at a time."""
     device = model.backbone.mean.device
     with devices.autocast(device, precision):
         features = model.image_stage(images.to(device))

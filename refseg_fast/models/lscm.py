@@ -51,7 +51,7 @@ class ConcatFusion(nn.Module):
 
 
 class Level(nn.Module):
-    """From one level of the backbone to its Y = ReLU(1×1 conv of [Z̃; V; L; P]), held as one weight per part."""
+    """From a level of the backbone to Y = ReLU(1×1 conv of [Z̃; V; L; P]), with one weight per part."""
 
     coordinates: Tensor
 

@@ -32,7 +32,7 @@ def model_preset(model: Literal["vlt", "lscm"], preset: Preset) -> ModelConfig:
         return ModelConfig(
             model=model,
             image_size=256,
-            backbone=BackboneConfig(name="resnet18.a1_in1k"),
+            backbone=BackboneConfig(name="resnet18.a1_in1k", dropout=0.4),
             text=TextConfig(dimensions=64),
             vlt=VLTConfig(channels=64, heads=4, feed_forward=128, maps="dot", decoder_channels=32),
             lscm=LSCMConfig(

@@ -1,4 +1,4 @@
-"""Between images `[B,C,H,W]` and the operators' rows of pixels `[B,N,C]`. For channels-last, both are views."""
+"""Between images `[B,C,H,W]` and rows of pixels `[B,N,C]`. For channels last, both ways are views."""
 
 from collections.abc import Sequence
 

@@ -16,6 +16,7 @@ from refseg_fast.ops.gather import gather
 from refseg_fast.ops.mutan import mutan
 from refseg_fast.ops.propagate import propagate, tree_adjacency
 from refseg_fast.ops.query_attention import query_attention
+from refseg_fast.ops.sum_taps import sum_taps
 
 __all__ = [
     "BackendError",
@@ -27,6 +28,7 @@ __all__ = [
     "mutan",
     "propagate",
     "query_attention",
+    "sum_taps",
     "tree_adjacency",
     "use_backend",
 ]

@@ -97,7 +97,7 @@ def error_share(case: Case, backend: str | None, grads: Sequence[Tensor | None] 
     grads = case.random_grads() if grads is None else grads
     exact = case.map(Tensor.double).run("torch", grads)
     plain = case.run("torch", grads)
-    dtype = case.inputs[1].dtype
+    dtype = case.inputs[:2][-1].dtype
     rounding = (32 if dtype == torch.float32 else 2) * torch.finfo(dtype).eps
     worst = 0.0
     for ours, theirs, truth in zip(case.run(backend, grads), plain, exact, strict=True):

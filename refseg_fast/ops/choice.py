@@ -57,6 +57,10 @@ def use_backend(name: str | None) -> Iterator[None]:
         _request.name = previous
 
 
+def requested_backend() -> str | None:
+    return _request.name
+
+
 def backend_for(operator: str | Callable[..., Any], *inputs: torch.Tensor) -> str:
     """The backend that `operator(*inputs)` would take. The operator is one of `ops`, or its name."""
     name = operator if isinstance(operator, str) else operator.__name__
@@ -70,6 +74,8 @@ def backend_for(operator: str | Callable[..., Any], *inputs: torch.Tensor) -> st
 
 def choose(operator: str, inputs: Sequence[Any]) -> Backend | None:
     """The kernels for a call, or None for the torch formula."""
+    if len(inputs) == 1:
+        inputs = (inputs[0], inputs[0])
     requested = _request.name
     if requested is None:
         if inputs[1].is_cpu:

@@ -18,7 +18,8 @@ class Operator:
 
     The inputs are the differentiable tensors, then the other tensors, then the options. A backward kernel
     takes the results' gradients (None where unused), the results if it needs them, and the inputs. It
-    returns a contiguous gradient for each differentiable input.
+    returns a contiguous gradient for each differentiable input. A linear operator of one tensor gives
+    `linear_backward_fake`: its backward takes the gradient alone, so nothing is kept for it.
     """
 
     def __init__(
@@ -32,11 +33,13 @@ class Operator:
         formula: Callable[..., Any],
         fake: Callable[..., Any],
         backward_needs_results: bool = False,
+        linear_backward_fake: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.name, self.backward_name = name, f"{name}_backward"
         self.formula = formula
         self.differentiable_count = len(differentiable)
         self.tensor_count = len(differentiable) + len(others)
+        self.is_linear = linear_backward_fake is not None
         self.backward_needs_results = backward_needs_results
         # One more for the backend, which both routes pass last.
         self.no_gradients = (None,) * (len(others) + len(options) + 1)
@@ -45,11 +48,14 @@ class Operator:
         leading = [f"Tensor? grad_{result}" for result in results]
         leading += [f"Tensor {result}" for result in results if backward_needs_results]
 
-        def backward_fake(*arguments: Any) -> tuple[Tensor, ...]:
+        def backward_fake(*arguments: Any) -> Any:
+            if linear_backward_fake:
+                return linear_backward_fake(arguments[0])
             return tuple(t.new_empty(t.shape) for t in arguments[len(leading) :][: len(differentiable)])
 
         self.registered = _register(name, inputs, len(results), lambda *arguments: fake(*arguments[:-1]))
-        backward = _register(self.backward_name, leading + inputs, len(differentiable), backward_fake)
+        kept = inputs[-1:] if self.is_linear else inputs
+        backward = _register(self.backward_name, leading + kept, len(differentiable), backward_fake)
         torch.library.register_autograd(
             self.registered,
             lambda ctx, *grads: self._backward(ctx, grads, backward, (ctx.backend,)),
@@ -89,7 +95,7 @@ class Operator:
         ctx.set_materialize_grads(False)
         if self.backward_needs_results:
             ctx.save_for_backward(*results, *inputs[: self.tensor_count])
-        else:
+        elif not self.is_linear:
             ctx.save_for_backward(*inputs[: self.tensor_count])
         ctx.options, ctx.backend = inputs[self.tensor_count : -1], inputs[-1]
 
@@ -103,7 +109,8 @@ class Operator:
             )
         if grads[0] is None and grads[-1] is None:
             return (None,) * self.differentiable_count + self.no_gradients
-        return tuple(kernel(*grads, *ctx.saved_tensors, *ctx.options, *extra)) + self.no_gradients
+        gradients = kernel(*grads, *ctx.saved_tensors, *ctx.options, *extra)
+        return ((gradients,) if self.is_linear else tuple(gradients)) + self.no_gradients
 
 
 def _register(name: str, arguments: Sequence[str], result_count: int, fake: Callable[..., Any]) -> Any:

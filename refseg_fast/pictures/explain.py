@@ -118,8 +118,8 @@ def _draw_lscm(
             _table(axes, maps["adjacency"], words, "Adjacency (○ tree edge)", aspect="equal")
             axes.set_yticks(range(len(words)), words)
             edges = [(w, p) for w, p in enumerate(parents[: len(words)]) if p != w and 0 <= p < len(words)]
-            for word, parent in edges:
-                axes.scatter([word, parent], [parent, word], s=30, facecolors="none", edgecolors="#f28e2b")
+            for child, parent in edges:
+                axes.scatter([child, parent], [parent, child], s=30, facecolors="none", edgecolors="#f28e2b")
         panels.mask(pictures.add_subplot(rows, columns, 1))
         for number, word in enumerate(words):
             panels.heat(pictures.add_subplot(rows, columns, number + 2), maps["word_attention"][number], word)

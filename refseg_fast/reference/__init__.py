@@ -1,7 +1,7 @@
 """The papers' equations as literal eager PyTorch: the oracle for the tests and the baseline for speed."""
 
 import copy
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 
@@ -12,7 +12,7 @@ __all__ = ["twin"]
 _Module = TypeVar("_Module", bound=nn.Module)
 
 # Each reference class overrides `forward` in the fast class that is its base.
-_TWINS = {cls.__base__: cls for cls in (*vlt.TWINS, *lscm.TWINS)}
+_TWINS: dict[Any, Any] = {cls.__base__: cls for cls in (*vlt.TWINS, *lscm.TWINS)}
 
 
 def twin(module: _Module) -> _Module:

@@ -35,7 +35,8 @@ def published(checkpoint: Checkpoint, split: Split, protocol: str) -> dict[str, 
         config.backbone.weights, config.backbone.weights
     )
     differences = (
-        f"the paper has {BACKBONES[config.model]} and GloVe; this is the {checkpoint.training.get('preset')} preset with "
+        f"the paper has {BACKBONES[config.model]} and GloVe; "
+        f"this is the {checkpoint.training.get('preset')} preset with "
         f"{config.backbone.name} from {weights} and {config.text.vectors} word vectors"
     )
     return {"metric": METRICS[config.model], "value": round(percent / 100, 4), "differences": differences}

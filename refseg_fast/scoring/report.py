@@ -124,6 +124,7 @@ def _readable(scores: dict[str, Any]) -> str:
         lines.append(f"  {seen:,} of these images were also trained on")
     if paper := scores.get("published"):
         lines.append(
-            f"  published {paper['metric'].replace('_iou', ' IoU')} {paper['value']:.4f}: {paper['differences']}"
+            f"  published {paper['metric'].replace('_iou', ' IoU')} {paper['value']:.4f}: "
+            f"{paper['differences']}"
         )
     return "\n".join(lines)

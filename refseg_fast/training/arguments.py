@@ -25,7 +25,7 @@ def parse_config(argv: Sequence[str]) -> TrainConfig:
         return _resumed(asked)
     initial = read_description(asked["init"])["config"] if asked.get("init") else {}
     model = asked.get("model") or initial.get("model", "vlt")
-    preset = asked.get("preset") or ("small" if asked.get("data") else "tiny")
+    preset: Any = asked.get("preset") or ("small" if asked.get("data") else "tiny")
     defaults = dataclasses.asdict(preset_config(model, preset, asked.get("dataset"))) | initial
     if asked.get("epochs"):
         defaults["max_steps"] = None
@@ -44,7 +44,8 @@ def _resumed(asked: dict[str, Any]) -> TrainConfig:
     ]
     if conflicts:
         raise InputError(
-            f"cannot resume {folder.path}: {'; '.join(conflicts)}. Leave that out, or start a new run with --init"
+            f"cannot resume {folder.path}: {'; '.join(conflicts)}. Leave that out, "
+            "or start a new run with --init"
         )
     return from_fields(TrainConfig, wanted)
 

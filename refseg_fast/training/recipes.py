@@ -70,7 +70,7 @@ def recipe_preset(model: str, preset: Preset) -> Recipe:
         return Recipe(
             batch_size=64,
             expressions_per_image=8,
-            min_steps=2000,
+            min_steps=1800,
             learning_rate=4e-3,
             dice=1,
             clip_norm=1,
@@ -80,7 +80,7 @@ def recipe_preset(model: str, preset: Preset) -> Recipe:
         return Recipe(
             batch_size=32,
             expressions_per_image=8,
-            epochs=30,
+            epochs=25,
             min_steps=200,
             learning_rate=2e-3,
             weight_decay=0.05,

@@ -53,7 +53,8 @@ def train(config: TrainConfig) -> int:
         )
     if shared := int(np.isin(val_split.image_keys, checkpoint.training_images).sum()):
         say(
-            f"Data      {shared:,} of the {val_split.image_count:,} images of {val_split.name} are also trained on"
+            f"Data      {shared:,} of the {val_split.image_count:,} images of {val_split.name} are also "
+            "trained on"
         )
 
     accelerator.wait_for_everyone()
@@ -66,7 +67,8 @@ def train(config: TrainConfig) -> int:
     say(f"Model     {config.model}, {config.preset} preset, {trained / 1e6:.2f}M trained parameters")
     passes = f" in {trainer.passes} passes" if trainer.passes > 1 else ""
     say(
-        f"Run       {folder.path}: steps {trainer.step:,} to {trainer.last_step:,}, of {config.recipe.batch_size} expressions{passes}"
+        f"Run       {folder.path}: steps {trainer.step:,} to {trainer.last_step:,}, "
+        f"of {config.recipe.batch_size} expressions{passes}"
     )
     if accelerator.is_main_process:
         folder.write_config(config)
@@ -76,7 +78,8 @@ def train(config: TrainConfig) -> int:
     stopped_by = trainer.run()
     if stopped_by:
         say(
-            f"Saved step {trainer.step:,}. Continue with:\n  {_command('train', '--resume', '--out', str(folder.path))}"
+            f"Saved step {trainer.step:,}. Continue with:\n  "
+            f"{_command('train', '--resume', '--out', str(folder.path))}"
         )
     elif accelerator.is_main_process:
         _show_result(folder, val_split, accelerator.device)
@@ -97,7 +100,7 @@ def _accelerator(device: torch.device, precision: str) -> Accelerator:
 def _backend(config: TrainConfig, device: torch.device, precision: str) -> str:
     width = config.vlt.channels if config.model == "vlt" else config.lscm.channels
     words = torch.empty(1, config.text.max_words, width, dtype=devices.DTYPES[precision], device=device)
-    calls = {"query_attention": (words, words, words)}
+    calls: dict[str, tuple[torch.Tensor, ...]] = {"query_attention": (words, words, words)}
     if config.model == "lscm":
         calls = {
             "gather": (words, words),
@@ -122,7 +125,8 @@ def _show_result(folder: RunFolder, val: Split, device: torch.device) -> None:
     scores = folder.best_scores() or {}
     print(f"Best, at step {scores['step']:,}: {describe(scores)}")
     print(
-        f"Try it:\n  {_command('predict', str(folder.path), str(example), scene.expressions[0].text.lstrip('-'))}"
+        "Try it:\n  "
+        f"{_command('predict', str(folder.path), str(example), scene.expressions[0].text.lstrip('-'))}"
     )
 
 

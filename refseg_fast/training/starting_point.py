@@ -34,7 +34,8 @@ def starting_point(config: TrainConfig, split: Split, parser: str) -> Checkpoint
         config.text.dimensions = len(next(iter(vectors.values())))
         found = sum(word in vectors for word in split.words)
         say(
-            f"Vectors   {config.text.vectors} has {found:,} of the {len(split.words):,} words ({found / len(split.words):.1%})"
+            f"Vectors   {config.text.vectors} has {found:,} of the {len(split.words):,} words "
+            f"({found / len(split.words):.1%})"
         )
     vocabulary = Vocabulary([*known, *new_words, *vectors])
 

@@ -140,7 +140,7 @@ class Trainer:
         return total
 
     def _agree(self, loss: Tensor, signals: list[int]) -> tuple[float, int, bool]:
-        """The global loss, a stop signal that any process got, and whether any one's timer asks for a save."""
+        """The global loss, a stop signal that any process got, and whether any timer asks for a save."""
         due = time.monotonic() - self.saved_at >= 60 * self.config.save_minutes
         flags = loss.new_tensor([signal.SIGINT in signals, signal.SIGTERM in signals, due])
         mean_loss, interrupted, terminated, due = self.accelerator.reduce(
@@ -152,7 +152,8 @@ class Trainer:
 
     def _diverged(self, what: str) -> InputError:
         return InputError(
-            f"{what} is not finite at step {self.step}; the files in {self.folder.path} are still those of step "
+            f"{what} is not finite at step {self.step}; "
+            f"the files in {self.folder.path} are still those of step "
             f"{self.saved_step}. Try a lower --recipe.learning_rate, or --precision float32"
         )
 
@@ -194,7 +195,8 @@ class Trainer:
         state = self.folder.restore(optimizer)
         if state["data"] != self.data_key:
             raise InputError(
-                f"cannot resume {self.folder.path}: its training data has changed. Start a new run with --init"
+                f"cannot resume {self.folder.path}: its training data has changed. "
+                "Start a new run with --init"
             )
         self.step = self.checkpoint.training["step"]
         if state["scaler"] and self.accelerator.scaler:

@@ -136,7 +136,8 @@ def test_exported_models_run_without_this_package(tmp_path):
 import sys, torch
 inputs, expected = torch.load("io.pt")
 for name in expected:
-    torch.testing.assert_close(torch.export.load(name + ".pt2").module()(*inputs), expected[name], rtol=1e-4, atol=1e-4)
+    found = torch.export.load(name + ".pt2").module()(*inputs)
+    torch.testing.assert_close(found, expected[name], rtol=1e-4, atol=1e-4)
 assert "refseg_fast" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

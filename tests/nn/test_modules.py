@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.checkpoint import checkpoint
 
-from refseg_fast import nn
+from refseg_fast import nn, ops
 from refseg_fast.nn.linguistic_context import tree_levels
 from refseg_fast.reference import twin
 from tests.parity import assert_matches_reference, outputs_and_gradients
@@ -125,6 +125,19 @@ def test_folded_norm_survives_nodes_that_nearly_cancel(half):
     )
 
 
+@pytest.mark.parametrize("backend", ["cpu", "torch"])
+def test_recomputing_leaves_the_running_statistics_alone(backend):
+    example = Example("mask_decoder")
+    (maps,), _ = example.call()
+    reference = twin(copy.deepcopy(example.module))
+    reference(maps)
+    with ops.use_backend(backend):
+        loss = example.module(maps).square().sum()
+    first, second = (torch.autograd.grad(loss, maps, retain_graph=True) for _ in range(2))
+    torch.testing.assert_close(first, second)
+    torch.testing.assert_close(example.module.state_dict(), reference.state_dict())
+
+
 def test_tree_levels():
     parents = torch.tensor([[0, 0, 0, 0], [1, 2, -1, 0], [1, 2, -1, 0], [1, 0, 1, 0]])
     mask = torch.tensor([[1, 1, 1, 1], [1, 1, 1, 1], [1, 1, 1, 0], [1, 1, 1, 1]])
@@ -227,7 +240,7 @@ def test_wrong_sizes_are_explained():
 
 
 def test_import_brings_nothing_heavy():
-    code = "import sys, torch; before = set(sys.modules); import refseg_fast.nn; print(*set(sys.modules) - before)"
+    code = "import sys, torch; old = set(sys.modules); import refseg_fast.nn; print(*set(sys.modules) - old)"
     added = subprocess.run(
         [sys.executable, "-c", code], capture_output=True, text=True, check=True
     ).stdout.split()

@@ -31,7 +31,12 @@ def attend_case(batch, pixels, channels, dtype=torch.float32):
     return Case("attend", case.inputs, case.options)
 
 
-@pytest.fixture(params=[attend_case, mutan_case, conv_lstm_cell_case])
+def sum_taps_case(batch, pixels, channels, dtype=torch.float32):
+    torch.manual_seed(0)
+    return Case("sum_taps", [torch.randn(batch, pixels % 7, pixels % 9, 9 * channels).to(dtype)], {})
+
+
+@pytest.fixture(params=[sum_taps_case, attend_case, mutan_case, conv_lstm_cell_case])
 def make(request):
     return request.param
 
@@ -50,7 +55,7 @@ def test_matches_float64(make, cpu, dtype, sizes):
 
 
 def test_any_strides(make, cpu):
-    case = make(2, 70, 19).map(lambda t: t.mT.contiguous().mT)
+    case = make(2, 71, 19).map(lambda t: t.mT.contiguous().mT)
     assert error_share(case, "cpu", [g[:, :1].expand_as(g) for g in case.random_grads()]) <= 1
 
 
@@ -71,11 +76,9 @@ def test_saturated_and_tiny_inputs(make):
 
 def test_opcheck(make):
     case = make(2, 5, 6)
-    arguments = (
-        [*case.inputs, *case.options.values(), *[0.3] * (case.operator == "attend")]
-        if case.options
-        else [*case.inputs[:2], torch.cat(case.inputs[2:])[None]]
-    )
+    arguments = [*case.inputs, *case.options.values(), *[0.3] * (case.operator == "attend")]
+    if case.operator == "conv_lstm_cell":
+        arguments[2:] = [torch.cat(arguments[2:])[None]]
     arguments = [t.requires_grad_() if torch.is_tensor(t) and t.is_floating_point() else t for t in arguments]
     report = torch.library.opcheck(getattr(torch.ops.refseg_fast, case.operator).default, (*arguments, "cpu"))
     assert set(report.values()) == {"SUCCESS"}

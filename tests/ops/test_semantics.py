@@ -1,5 +1,8 @@
 """What is particular to each operator, and the formula itself against independent statements of it."""
 
+import mmap
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -87,3 +90,31 @@ def test_distribute_with_nodes_that_nearly_cancel(target):
     with ops.use_backend(target.backend):
         (pixels,) = case.forward()
     torch.testing.assert_close(pixels[0, 0], F.normalize(nodes[0].double().sum(0), dim=0).float())
+
+
+@pytest.mark.parametrize("threads", [1, 3, 16])
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_any_number_of_cpu_threads(variant, target, threads):
+    if target.backend != "cpu":
+        pytest.skip("threads are the cpu backend's")
+    mask = torch.arange(30) % 3 != torch.tensor([[0], [3]])
+    case = make_case(variant, batch=2, words=30, rows=500, channels=150, word_mask=mask)
+    grads, before = case.random_grads(), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        assert error_share(case, "cpu", grads) <= 1
+        torch.testing.assert_close(case.run("cpu", grads), case.run("cpu", grads), rtol=0, atol=0)
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.skipif(not Path("/proc").exists(), reason="needs memory that is taken only when it is touched")
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_cpu_offsets_past_32_bits(variant):
+    case = make_case(variant, batch=3, words=3, rows=5, channels=8, dtype=torch.bfloat16)
+    grads, near = case.random_grads(), case.inputs[1]
+    expected = case.run("cpu", grads)
+    # Only the touched pages of this storage take memory.
+    storage = torch.frombuffer(mmap.mmap(-1, 2**32 + 4096), dtype=torch.bfloat16)
+    case.inputs[1] = storage.as_strided(near.shape, (2**30 + 8, *near.stride()[1:])).copy_(near)
+    torch.testing.assert_close(case.run("cpu", grads), expected, rtol=0, atol=0)

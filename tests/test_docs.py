@@ -1,0 +1,77 @@
+"""The manual's Python runs, its commands parse, and its links lead somewhere."""
+
+import re
+import shlex
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+from PIL import Image
+
+from refseg_fast import evaluate, predict
+from refseg_fast.data.datasets import DataConfig, open_split
+from refseg_fast.data.shapes import ShapeScene
+from refseg_fast.models import build_model
+from refseg_fast.training.arguments import parse_config
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+
+
+def blocks(language):
+    found = ((name, re.findall(f"```{language}\n(.*?)```", page.read_text(), re.S)) for name, page in PAGES.items())
+    return [pytest.param(block, id=f"{name}-{number}") for name, page in found for number, block in enumerate(page)]
+
+
+@pytest.fixture
+def user_folder(trained, tmp_path, monkeypatch):
+    shutil.copytree(trained["vlt"], tmp_path / "runs" / "vlt-tiny")
+    Image.fromarray(ShapeScene("val", 0).image()).save(tmp_path / "photo.jpg")
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.parametrize("block", blocks("python"))
+def test_python(block, user_folder, request):
+    if "refseg_fast.trees" in block:
+        request.getfixturevalue("tree_parser")
+    exec(block, {})
+
+
+@pytest.mark.parametrize("block", blocks("bash"))
+def test_commands(block, user_folder, monkeypatch):
+    monkeypatch.setattr("refseg_fast.scoring.report.evaluate", lambda arguments: None)
+    commands = {"train": parse_config, "evaluate": evaluate.main, "predict": predict.main}
+    for name, arguments in re.findall(r"python -m refseg_fast\.(train|evaluate|predict)(.*)", block):
+        commands[name](shlex.split(arguments, comments=True))
+
+
+@pytest.mark.parametrize("block", blocks("yaml"))
+def test_config_files(block, tmp_path):
+    (tmp_path / "config.yaml").write_text(block)
+    assert parse_config(["--config", str(tmp_path / "config.yaml")]) != parse_config([])
+
+
+@pytest.mark.parametrize("block", blocks("json"))
+def test_own_data(block, tmp_path):
+    (tmp_path / "data.jsonl").write_text(block)
+    for name in re.findall(r'"(\w+/[^"]+)"', block):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        Image.new("L", (100, 100), 2).save(tmp_path / name)
+    splits = (open_split(DataConfig(data=str(tmp_path / "data.jsonl")), name, "rules") for name in ("train", "val"))
+    assert sum(split.expression_count for split in splits) == 4
+
+
+@pytest.mark.parametrize(("model", "flags"), re.findall(r"^\| (VLT|LSCM) \d.*`(--.*)` \|$", PAGES["papers.md"].read_text(), re.M))
+def test_every_row_of_the_papers_builds(model, flags):
+    paper = ["--preset", "paper", "--model", model.lower()]
+    config = parse_config(paper + flags.split())
+    assert config != parse_config(paper)
+    with torch.device("meta"):
+        build_model(config, 10)
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links(name):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", PAGES[name].read_text()):
+        assert (PAGES[name].parent / target).exists()
