@@ -20,8 +20,14 @@ PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs"
 
 
 def blocks(language):
-    found = ((name, re.findall(f"```{language}\n(.*?)```", page.read_text(), re.S)) for name, page in PAGES.items())
-    return [pytest.param(block, id=f"{name}-{number}") for name, page in found for number, block in enumerate(page)]
+    found = (
+        (name, re.findall(f"```{language}\n(.*?)```", page.read_text(), re.S)) for name, page in PAGES.items()
+    )
+    return [
+        pytest.param(block, id=f"{name}-{number}")
+        for name, page in found
+        for number, block in enumerate(page)
+    ]
 
 
 @pytest.fixture
@@ -58,11 +64,15 @@ def test_own_data(block, tmp_path):
     for name in re.findall(r'"(\w+/[^"]+)"', block):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         Image.new("L", (100, 100), 2).save(tmp_path / name)
-    splits = (open_split(DataConfig(data=str(tmp_path / "data.jsonl")), name, "rules") for name in ("train", "val"))
+    splits = (
+        open_split(DataConfig(data=str(tmp_path / "data.jsonl")), name, "rules") for name in ("train", "val")
+    )
     assert sum(split.expression_count for split in splits) == 4
 
 
-@pytest.mark.parametrize(("model", "flags"), re.findall(r"^\| (VLT|LSCM) \d.*`(--.*)` \|$", PAGES["papers.md"].read_text(), re.M))
+@pytest.mark.parametrize(
+    ("model", "flags"), re.findall(r"^\| (VLT|LSCM) \d.*`(--.*)` \|$", PAGES["papers.md"].read_text(), re.M)
+)
 def test_every_row_of_the_papers_builds(model, flags):
     paper = ["--preset", "paper", "--model", model.lower()]
     config = parse_config(paper + flags.split())

@@ -125,6 +125,41 @@ class HelperOperators : Operators<Device> {
     return grad_taps;
   }
 
+  static WeightProducts read_weight(const Call& call, const Tensor& words, const Tensor& weight,
+                                    const OptionalTensor& word_mask, bool transposed) {
+    STD_TORCH_CHECK(words.numel() > 0 && weight.numel() > 0, "the kernels take no empty tensors");
+    WeightProducts p{};
+    p.word_count = words.size(1);
+    p.rows = weight.size(1);
+    p.columns = weight.size(2);
+    p.word_mask = call.read_per_word<bool>(word_mask, 1, p.word_count);
+    p.weight = call.read(weight, {1, p.rows, p.columns});
+    (transposed ? p.by_row : p.by_column) =
+        call.read(words, {1, p.word_count, transposed ? p.rows : p.columns});
+    return p;
+  }
+
+  static Tensor word_linear(Tensor words, Tensor weight, OptionalTensor word_mask, bool transposed) {
+    const Call call(words);
+    WeightProducts p = read_weight(call, words, weight, word_mask, transposed);
+    Tensor result = call.allocate(transposed ? p.collected : p.dotted,
+                                  {1, p.word_count, transposed ? p.columns : p.rows});
+    Device::run(p, call);
+    return result;
+  }
+
+  static std::tuple<Tensor, Tensor> word_linear_backward(Tensor grad, Tensor words, Tensor weight,
+                                                         OptionalTensor word_mask, bool transposed) {
+    const Call call(words);
+    WeightProducts p = read_weight(call, words, weight, word_mask, transposed);
+    (transposed ? p.by_column : p.by_row) =
+        call.read(grad, {1, p.word_count, transposed ? p.columns : p.rows});
+    std::tuple results{call.allocate(transposed ? p.dotted : p.collected, words.sizes()),
+                       call.allocate(p.spread, weight.sizes())};
+    Device::run(p, call);
+    return results;
+  }
+
  public:
   static void define(torch::stable::detail::StableLibrary& library) {
     library.def(
@@ -134,6 +169,10 @@ class HelperOperators : Operators<Device> {
         "float scale) -> (Tensor, Tensor, Tensor)");
     library.def("sum_taps(Tensor taps) -> Tensor");
     library.def("sum_taps_backward(Tensor grad_pixels) -> Tensor");
+    library.def("word_linear(Tensor words, Tensor weight, Tensor? word_mask, bool transposed) -> Tensor");
+    library.def(
+        "word_linear_backward(Tensor grad, Tensor words, Tensor weight, Tensor? word_mask, bool transposed) "
+        "-> (Tensor, Tensor)");
     library.def("mutan(Tensor vision, Tensor language, Tensor image_index, float length) -> Tensor");
     library.def(
         "mutan_backward(Tensor grad_fused, Tensor vision, Tensor language, Tensor image_index, float length)"
@@ -149,6 +188,8 @@ class HelperOperators : Operators<Device> {
     library.impl("attend_backward", TORCH_BOX(&attend_backward));
     library.impl("sum_taps", TORCH_BOX(&sum_taps));
     library.impl("sum_taps_backward", TORCH_BOX(&sum_taps_backward));
+    library.impl("word_linear", TORCH_BOX(&word_linear));
+    library.impl("word_linear_backward", TORCH_BOX(&word_linear_backward));
     library.impl("mutan", TORCH_BOX(&mutan));
     library.impl("mutan_backward", TORCH_BOX(&mutan_backward));
     library.impl("conv_lstm_cell", TORCH_BOX(&conv_lstm_cell));

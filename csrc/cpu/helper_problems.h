@@ -43,4 +43,15 @@ struct SumTaps {
 struct SumTapsForward : SumTaps {};
 struct SumTapsBackward : SumTaps {};
 
+// Products of a weight [rows,columns] with the words `by_column` [T,columns] and `by_row` [T,rows]. Those
+// results whose data is set are computed.
+struct WeightProducts {
+  int64_t word_count, rows, columns;
+  PerWord<bool> word_mask;
+  Matrices weight, by_column, by_row;
+  Matrices dotted;     // by_column · weightᵀ
+  Matrices collected;  // by_row · weight
+  Matrices spread;     // by_rowᵀ · by_column
+};
+
 }  // namespace refseg::cpu

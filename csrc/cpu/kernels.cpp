@@ -5,6 +5,7 @@
 #include "cpu/mutan.h"
 #include "cpu/sum_taps.h"
 #include "cpu/word_attention.h"
+#include "cpu/word_linear.h"
 
 namespace refseg::cpu {
 
@@ -12,6 +13,7 @@ const KernelTable KERNEL_TABLE{
     word_attention, word_attention_backward, gather,   gather_backward,
     distribute,     distribute_backward,     mutan,    mutan_backward,
     conv_lstm_cell, conv_lstm_cell_backward, sum_taps, sum_taps_backward,
+    word_linear,
 };
 
 }  // namespace refseg::cpu

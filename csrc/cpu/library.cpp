@@ -61,6 +61,7 @@ struct Cpu {
   static void run(const ConvLstmCellBackward& p, const Call&) { kernels->conv_lstm_cell_backward(p); }
   static void run(const SumTapsForward& p, const Call&) { kernels->sum_taps(p); }
   static void run(const SumTapsBackward& p, const Call&) { kernels->sum_taps_backward(p); }
+  static void run(const WeightProducts& p, const Call&) { kernels->word_linear(p); }
 };
 
 }  // namespace

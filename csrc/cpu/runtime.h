@@ -21,6 +21,7 @@ struct KernelTable {
   void (*conv_lstm_cell_backward)(const ConvLstmCellBackward&);
   void (*sum_taps)(const SumTapsForward&);
   void (*sum_taps_backward)(const SumTapsBackward&);
+  void (*word_linear)(const WeightProducts&);
 };
 
 extern const KernelTable baseline_kernels, avx2_kernels, avx512_kernels;

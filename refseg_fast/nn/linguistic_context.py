@@ -1,11 +1,10 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from refseg_fast import ops
-from refseg_fast.nn.layout import as_image, as_rows, without_padding
+from refseg_fast.nn.layout import as_image, as_rows
 from refseg_fast.ops.formulas import SMALLEST_NORM, unit_length, widened, without_autocast
 
 
@@ -60,7 +59,8 @@ class LinguisticContext(nn.Module):
             expected = f"[B,{self.pixel_keys.in_features},H,W]"
             raise ValueError(f"LinguisticContext expects features {expected}, got {list(multimodal.shape)}")
         # The pixels' projection moves to the few words, so the pixels are keys and values both.
-        queries = self.word_queries(without_padding(words, word_mask)) @ self.pixel_keys.weight
+        queries = _linear(self.word_queries, words, word_mask)
+        queries = ops.word_linear(queries, self.pixel_keys.weight, word_mask=word_mask, transposed=True)
         nodes, attention = ops.gather(queries, as_rows(multimodal), word_mask=word_mask)
         nodes, adjacency = self._propagate(
             unit_length(nodes) if self.normalize else nodes, parents, word_mask
@@ -77,12 +77,12 @@ class LinguisticContext(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         if not self.updates:
             return nodes, None
-        queries, keys = self.node_queries(nodes), self.node_keys(nodes)
+        queries, keys = (_linear(layer, nodes, word_mask) for layer in (self.node_queries, self.node_keys))
         mixed, adjacency = ops.propagate(queries, keys, nodes, parents, word_mask=word_mask, alpha=self.alpha)
-        nodes = self.updates[0](mixed)
+        nodes = _linear(self.updates[0], mixed, word_mask)
         depths = tree_levels(parents, word_mask, len(self.updates))[:, None, None] if self.adaptive else None
         for layer in range(1, len(self.updates)):
-            updated = self.updates[layer](torch.baddbmm(nodes, adjacency, nodes))
+            updated = _linear(self.updates[layer], torch.baddbmm(nodes, adjacency, nodes), word_mask)
             nodes = updated if depths is None else torch.where(depths > layer, updated, nodes)
         return nodes, adjacency
 
@@ -90,12 +90,17 @@ class LinguisticContext(nn.Module):
         if self.output is None:
             return ops.distribute(attention, nodes, word_mask=word_mask, normalize=self.normalize)
         if not self.normalize:
-            return ops.distribute(attention, self.output(nodes), word_mask=word_mask)
+            return ops.distribute(attention, _linear(self.output, nodes, word_mask), word_mask=word_mask)
         # The norm magnifies rounding wherever nodes cancel, so none of this is done in half precision.
         with without_autocast(nodes):
-            projected = F.linear(widened(nodes), widened(self.output.weight))
+            projected = ops.word_linear(widened(nodes), widened(self.output.weight), word_mask=word_mask)
             scaled = attention * _inverse_pixel_norms(attention, nodes).to(attention.dtype)
             return ops.distribute(scaled, projected, word_mask=word_mask).to(nodes.dtype)
+
+
+def _linear(layer: Any, words: Tensor, word_mask: Tensor | None) -> Tensor:
+    product = ops.word_linear(words, layer.weight, word_mask=word_mask)
+    return product if layer.bias is None else product + layer.bias.to(product.dtype)
 
 
 def _inverse_pixel_norms(attention: Tensor, nodes: Tensor) -> Tensor:

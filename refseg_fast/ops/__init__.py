@@ -17,6 +17,7 @@ from refseg_fast.ops.mutan import mutan
 from refseg_fast.ops.propagate import propagate, tree_adjacency
 from refseg_fast.ops.query_attention import query_attention
 from refseg_fast.ops.sum_taps import sum_taps
+from refseg_fast.ops.word_linear import word_linear
 
 __all__ = [
     "BackendError",
@@ -31,4 +32,5 @@ __all__ = [
     "sum_taps",
     "tree_adjacency",
     "use_backend",
+    "word_linear",
 ]

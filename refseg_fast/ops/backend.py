@@ -52,7 +52,7 @@ class NativeBackend(Backend):
 class CpuBackend(NativeBackend):
     name = "cpu"
     device_type = "cpu"
-    operators = CORE_OPERATORS | {"attend", "mutan", "conv_lstm_cell", "sum_taps"}
+    operators = CORE_OPERATORS | {"attend", "mutan", "conv_lstm_cell", "sum_taps", "word_linear"}
 
     def instruction_sets(self) -> list[str]:
         """Those that this processor runs, narrowest first. The kernels use the last."""

@@ -36,7 +36,27 @@ def sum_taps_case(batch, pixels, channels, dtype=torch.float32):
     return Case("sum_taps", [torch.randn(batch, pixels % 7, pixels % 9, 9 * channels).to(dtype)], {})
 
 
-@pytest.fixture(params=[sum_taps_case, attend_case, mutan_case, conv_lstm_cell_case])
+def word_linear_case(batch, pixels, channels, dtype=torch.float32, transposed=False):
+    torch.manual_seed(0)
+    inputs = [torch.randn(batch, 7, pixels if transposed else channels), torch.randn(pixels, channels)]
+    options = {"word_mask": torch.rand(batch, 7) < 0.7, "transposed": transposed}
+    return Case("word_linear", inputs, options).map(lambda t: t.to(dtype))
+
+
+def transposed_linear_case(*sizes):
+    return word_linear_case(*sizes, transposed=True)
+
+
+@pytest.fixture(
+    params=[
+        word_linear_case,
+        transposed_linear_case,
+        sum_taps_case,
+        attend_case,
+        mutan_case,
+        conv_lstm_cell_case,
+    ]
+)
 def make(request):
     return request.param
 
@@ -50,7 +70,8 @@ def cpu(target):
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
 def test_matches_float64(make, cpu, dtype, sizes):
     case = make(*sizes, dtype)
-    assert ops.backend_for(case.operator, *case.inputs) == "cpu"
+    with ops.use_backend("cpu"):
+        assert ops.backend_for(case.operator, *case.inputs) == "cpu"
     assert error_share(case, "cpu") <= 1
 
 
@@ -77,6 +98,8 @@ def test_saturated_and_tiny_inputs(make):
 def test_opcheck(make):
     case = make(2, 5, 6)
     arguments = [*case.inputs, *case.options.values(), *[0.3] * (case.operator == "attend")]
+    if case.operator == "word_linear":
+        arguments[:3] = [arguments[0][:1], arguments[1][None], arguments[2][:1]]
     if case.operator == "conv_lstm_cell":
         arguments[2:] = [torch.cat(arguments[2:])[None]]
     arguments = [t.requires_grad_() if torch.is_tensor(t) and t.is_floating_point() else t for t in arguments]

@@ -1,0 +1,42 @@
+"""A linear layer over a batch's few words, where reading the weight is most of the work."""
+
+from torch import Tensor
+
+from refseg_fast.ops.formulas import real_rows
+from refseg_fast.ops.inputs import boolean_mask, check_alike, follow_autocast, shape_error
+from refseg_fast.ops.operator import Operator
+
+
+def word_linear(
+    words: Tensor, weight: Tensor, *, word_mask: Tensor | None = None, transposed: bool = False
+) -> Tensor:
+    """`words [B,T,C]` times weightᵀ, as in `F.linear`; or with `transposed`, times the weight itself."""
+    words, weight = follow_autocast(words, weight)
+    if words.dim() != 3 or weight.dim() != 2 or words.shape[2] != weight.shape[0 if transposed else 1]:
+        raise shape_error("word_linear", "words [B,T,C] and a weight that fits them", words, weight)
+    check_alike("word_linear", words, weight)
+    word_mask = boolean_mask("word_linear", word_mask, words)
+    # The kernel sees one long sentence.
+    flat_mask = None if word_mask is None else word_mask.flatten()[None]
+    result = _OPERATOR(words.flatten(0, 1)[None], weight[None], flat_mask, transposed)
+    return result.view(*words.shape[:2], result.shape[2])
+
+
+def _formula(words: Tensor, weight: Tensor, word_mask: Tensor | None, transposed: bool) -> Tensor:
+    matrix = weight.squeeze(0)
+    return real_rows(real_rows(words, word_mask) @ (matrix if transposed else matrix.T), word_mask)
+
+
+def _fake(words: Tensor, weight: Tensor, word_mask: Tensor | None, transposed: bool) -> Tensor:
+    return words.new_empty(*words.shape[:2], weight.shape[2 if transposed else 1])
+
+
+_OPERATOR = Operator(
+    "word_linear",
+    differentiable=["words", "weight"],
+    others=["Tensor? word_mask"],
+    options=["bool transposed"],
+    results=["result"],
+    formula=_formula,
+    fake=_fake,
+)
