@@ -76,7 +76,7 @@ def bandwidth(size):
 
 def floor_seconds(flops, traffic, footprint, dtype):
     """The least time that the arithmetic, or the memory traffic, would take on its own."""
-    size = 2 ** max(20, round(footprint / 2).bit_length() - 1)
+    size = max(1, round(footprint / 2**21)) * 2**20
     return max(flops / peak_flops(dtype), traffic / bandwidth(size))
 
 

@@ -53,6 +53,8 @@ def _sides(case, backward, compiled):
     sides = {name: functools.partial(run, forward) for name, forward in forwards.items()}
     for side in sides.values():
         found, expected = ([r[0] if real is None else r[0][real], *r[1:]] for r in (side(), sides["ours"]()))
+        if case.options.get("normalize") and case.inputs[0].shape[1] == 1:
+            del found[1:2], expected[1:2]  # One word's attention has no effect, so its gradient is rounding.
         measure.assert_agree(found, expected, case.inputs[1].dtype)
     return sides
 
@@ -102,7 +104,8 @@ def _row(
     work = f"{variant} B={batch} T={'real' if real else words}{size} C={channels}"
     memory = [measure.peak_bytes(sides[name]) for name in ("ours", "eager")]
     section = f"{section}, {measure.dtype_name(dtype)}"
-    backend = ops.backend_for(case.operator, *case.inputs)
+    backend = ops.backend_for(case.operator, *case.inputs, **case.options)
+    work += " (on torch)" if backend == "torch" else ""
     compare(
         section,
         work,

@@ -17,6 +17,11 @@ constexpr int64_t kTile = 48;
 constexpr int kDotWords = kRegisters == 32 ? 6 : 3;
 constexpr int kCombineRows = 6, kCombineVectors = kRegisters == 32 ? 4 : 2;
 
+// Rows of a few kilobytes end before the processor's own prefetcher has got going.
+INLINE void prefetch(const float* place, int64_t ahead) {
+  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(place) + 4 * ahead), 0, 2);
+}
+
 // Calls body.operator()<count>().
 template <int Largest, class Body>
 INLINE void with_constant(int64_t count, Body body) {
@@ -37,13 +42,14 @@ INLINE void for_blocks(int64_t count, Body body) {
 }
 
 template <int Words>
-void dot_block(Rows words, const float* const (&tile)[4], int64_t channels, Rows table) {
+void dot_block(Rows words, const float* const (&tile)[4], int64_t ahead, int64_t channels, Rows table) {
   Vec sums[Words][4] = {};
   for_vectors(channels, [&](int64_t c, int n) INLINE_LAMBDA {
     Vec word[Words];
     UNROLL for (int t = 0; t < Words; ++t) word[t] = load(words[t] + c, n);
     UNROLL for (int j = 0; j < 4; ++j) {
       const Vec row = load(tile[j] + c, n);
+      prefetch(tile[j] + c, ahead);
       UNROLL for (int t = 0; t < Words; ++t) sums[t][j] += word[t] * row;
     }
   });
@@ -80,6 +86,7 @@ INLINE void combine_block(const Combination& p, int64_t first, int64_t column, i
   UNROLL for (int i = 0; i < Height; ++i) {
     UNROLL for (int v = 0; v < Width; ++v) {
       float* target = p.target[first + i] + column + v * kLanes;
+      prefetch(target, Height * p.target.stride);
       store(target, p.accumulate ? sums[i][v] + load(target, lanes(v)) : sums[i][v], lanes(v));
     }
   }
@@ -117,7 +124,7 @@ void dots(Rows words, int64_t word_count, Rows tile, int64_t tile_rows, int64_t 
     const float* const rows[4] = {tile[n], tile[min(n + 1, last)], tile[min(n + 2, last)],
                                   tile[min(n + 3, last)]};
     for_blocks<kDotWords>(word_count, [&]<int Words>(int64_t t) INLINE_LAMBDA {
-      dot_block<Words>(words.from(t), rows, channels, {table[t] + n, table.stride});
+      dot_block<Words>(words.from(t), rows, 4 * tile.stride, channels, {table[t] + n, table.stride});
     });
   }
 }
@@ -165,6 +172,7 @@ INLINE void normalize_backward(float* result, const float* gradient, const float
   const float along =
       square < kSmallestNorm * kSmallestNorm ? 0 : dot(row, gradient, length) * inverse * inverse;
   for_vectors(length, [&](int64_t c, int n) INLINE_LAMBDA {
+    prefetch(gradient + c, 2 * length);
     store(result + c, (load(gradient + c, n) - load(row + c, n) * along) * inverse, n);
   });
 }

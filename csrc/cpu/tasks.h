@@ -12,10 +12,11 @@ constexpr int64_t kWorthThreads = 200'000;
 // Cuts each sample's rows (pixels or queries) into chunks, so that a small batch fills every thread too.
 class Chunks {
  public:
-  Chunks(int64_t samples, int64_t rows, int64_t work_per_row)
+  Chunks(int64_t samples, int64_t rows, int64_t work_per_row, int64_t tasks_per_thread = 4)
       : samples_(samples), rows_(rows), threaded_(samples * rows * work_per_row >= kWorthThreads) {
     const int64_t threads = threaded_ ? thread_count() : 1;
-    const int64_t wanted = threads == 1 ? 1 : min(ceil_div(4 * threads, samples), ceil_div(rows, kTile));
+    const int64_t wanted =
+        threads == 1 ? 1 : min(ceil_div(tasks_per_thread * threads, samples), ceil_div(rows, kTile));
     size_ = round_up(ceil_div(rows, wanted), 16);
     per_sample = ceil_div(rows, size_);
   }

@@ -9,7 +9,8 @@ namespace {
 
 void word_linear(const WeightProducts& p) {
   const int64_t C = p.columns, T = p.word_count;
-  const Chunks chunks(1, p.rows, T * C);
+  // The chunks are equal, and each costs a set of partial sums.
+  const Chunks chunks(1, p.rows, T * C, 1);
   const WordSums collected(chunks, p.collected, p.word_mask, T, C);
   const RealWords real(p.word_mask, 0, T);
   const RowSet words = real.rows();

@@ -9,6 +9,10 @@ from refseg_fast._native import NativeUnavailable, load_kernels
 
 CORE_OPERATORS = frozenset({"query_attention", "gather", "propagate", "distribute"})
 
+# The real words per sentence, and the multiplications per product, from which torch wins in bfloat16 on a CPU.
+_BFLOAT16_WORDS = {"query_attention": 26, "propagate": 40, "gather": 56, "distribute": 8, "word_linear": 32}
+_BFLOAT16_WORK = 8_000_000
+
 
 class Backend:
     """A set of kernels. `torch.compile` traces everything but `kernel`, so that must stay plain Python."""
@@ -53,6 +57,24 @@ class CpuBackend(NativeBackend):
     name = "cpu"
     device_type = "cpu"
     operators = CORE_OPERATORS | {"attend", "mutan", "conv_lstm_cell", "sum_taps", "word_linear"}
+
+    def is_slower_than_torch(self, operator: str, inputs: Sequence[Any]) -> bool:
+        """The kernels compute in float32, so on many words they lose to the processor's bfloat16 products."""
+        # Compiled, a choice by length would mean a recompile.
+        if inputs[1].dtype != torch.bfloat16 or torch.compiler.is_compiling():
+            return False
+        if operator not in _BFLOAT16_WORDS or not torch.cpu._is_avx512_bf16_supported():
+            return False
+        if operator == "distribute" and any(option is True for option in inputs):
+            return False  # Normalised, it saves more in passes than it loses.
+        words, rows = inputs[:2] if operator in ("gather", "word_linear") else (inputs[1], inputs[0])
+        row_count = rows.shape[-1 if operator == "distribute" else -2]
+        if words.shape[-2] < _BFLOAT16_WORDS[operator] or words.numel() * row_count < _BFLOAT16_WORK:
+            return False
+        masks = [t for t in inputs if isinstance(t, torch.Tensor) and t.dtype == torch.bool]
+        return (
+            not masks or int(masks[0].sum()) * words.shape[-2] >= _BFLOAT16_WORDS[operator] * masks[0].numel()
+        )
 
     def instruction_sets(self) -> list[str]:
         """Those that this processor runs, narrowest first. The kernels use the last."""

@@ -91,14 +91,17 @@ def make_case(
 def error_share(case: Case, backend: str | None, grads: Sequence[Tensor | None] | None = None) -> float:
     """The worst error in a backend's results and gradients, as a share of what rounding explains.
 
-    Above 1 is a mismatch. The allowance is twice the error of the torch backend at the same precision, plus
+    Above 1 is a mismatch. The allowance is twice the error of the formula in float32, rounded once, plus
     a few roundings of the tensor's largest value, for another order of summation.
     """
     grads = case.random_grads() if grads is None else grads
     exact = case.map(Tensor.double).run("torch", grads)
-    plain = case.run("torch", grads)
+    wide = case.map(Tensor.float).run("torch", grads)
+    plain = [rounded.copy_(t) for rounded, t in zip(case.run("torch", grads), wide, strict=True)]
     dtype = case.inputs[:2][-1].dtype
     rounding = (32 if dtype == torch.float32 else 2) * torch.finfo(dtype).eps
+    if backend == "torch" and dtype == torch.bfloat16:
+        rounding *= 4  # It rounds the scores too, as eager PyTorch does.
     worst = 0.0
     for ours, theirs, truth in zip(case.run(backend, grads), plain, exact, strict=True):
         if ours.shape != theirs.shape or ours.dtype != theirs.dtype or not ours.isfinite().all():

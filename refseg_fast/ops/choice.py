@@ -61,14 +61,16 @@ def requested_backend() -> str | None:
     return _request.name
 
 
-def backend_for(operator: str | Callable[..., Any], *inputs: torch.Tensor) -> str:
-    """The backend that `operator(*inputs)` would take. The operator is one of `ops`, or its name."""
+def backend_for(operator: str | Callable[..., Any], *inputs: torch.Tensor, **options: Any) -> str:
+    """The backend that `operator(*inputs, **options)` would take. The operator may be given by name."""
     name = operator if isinstance(operator, str) else operator.__name__
     if name == "tree_adjacency":
         name, inputs = "propagate", (*inputs[:2], inputs[0][..., :0], *inputs[2:])
     if name not in CPU.operators:
         raise ValueError(f"unknown operator {name!r}: choose from {', '.join(sorted(CPU.operators))}")
-    backend = choose(name, (*follow_autocast(*inputs[:2]), *inputs[2:]))
+    word_mask = options.get("word_mask")
+    deciding = (None if word_mask is None else word_mask.bool(), bool(options.get("normalize")))
+    backend = choose(name, (*follow_autocast(*inputs[:2]), *inputs[2:], *deciding * (len(inputs) > 1)))
     return "torch" if backend is None else backend.name
 
 
@@ -79,7 +81,8 @@ def choose(operator: str, inputs: Sequence[Any]) -> Backend | None:
     requested = _request.name
     if requested is None:
         if inputs[1].is_cpu:
-            return CPU if _refusal(CPU, operator, inputs) is None else None
+            runs = _refusal(CPU, operator, inputs) is None
+            return CPU if runs and not CPU.is_slower_than_torch(operator, inputs) else None
         for name in GPU_PREFERENCE.get(operator, ()):
             if _refusal(BACKENDS[name], operator, inputs) is None:
                 return BACKENDS[name]

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from refseg_fast.ops.formulas import real_rows, unit_length, widened
+from refseg_fast.ops.formulas import factor, real_rows, unit_length, widened
 from refseg_fast.ops.inputs import boolean_mask, check_alike, follow_autocast, shape_error
 from refseg_fast.ops.operator import Operator
 
@@ -34,7 +34,8 @@ def distribute(
 
 
 def _formula(attention: Tensor, nodes: Tensor, word_mask: Tensor | None, normalize: bool) -> Tensor:
-    wide = widened(real_rows(nodes, word_mask))
+    # A norm would magnify what rounding does to nodes that cancel.
+    wide = (widened if normalize else factor)(real_rows(nodes, word_mask))
     pixels = real_rows(attention, word_mask).to(wide.dtype).mT @ wide
     return (unit_length(pixels) if normalize else pixels).to(nodes.dtype)
 

@@ -20,6 +20,11 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
+def factor(tensor: Tensor) -> Tensor:
+    """As it enters a matrix product. Those accumulate in float32, but a float16 result could overflow."""
+    return tensor.float() if tensor.dtype == torch.float16 else tensor
+
+
 def real_rows(rows: Tensor, word_mask: Tensor | None) -> Tensor:
     """Zeroes the padded rows of `[B,...,T,C]`. It selects, as a product with zero would keep NaN."""
     if word_mask is None:
@@ -28,7 +33,7 @@ def real_rows(rows: Tensor, word_mask: Tensor | None) -> Tensor:
 
 
 def softmax_over_words(queries: Tensor, keys: Tensor, word_mask: Tensor | None, scale: float) -> Tensor:
-    scores = widened(queries) @ widened(real_rows(keys, word_mask)).mT * scale
+    scores = factor(queries) @ (factor(real_rows(keys, word_mask)) * scale).mT
     if word_mask is None:
         return scores.softmax(-1)
     real = word_mask[:, None, None, :] if scores.dim() == 4 else word_mask[:, None, :]

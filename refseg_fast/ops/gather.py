@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from refseg_fast.ops.formulas import real_rows, widened
+from refseg_fast.ops.formulas import factor, real_rows, widened
 from refseg_fast.ops.inputs import boolean_mask, check_alike, follow_autocast, score_scale, shape_error
 from refseg_fast.ops.operator import Operator
 
@@ -32,9 +32,10 @@ def gather(
 
 
 def _formula(words: Tensor, pixels: Tensor, word_mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
-    wide = widened(pixels)
-    attention = real_rows((widened(real_rows(words, word_mask)) * scale @ wide.mT).softmax(-1), word_mask)
-    return real_rows(attention @ wide, word_mask).to(words.dtype), attention
+    pixels = factor(pixels)
+    scores = widened(pixels @ factor(real_rows(words, word_mask)).mT).mT * scale
+    attention = real_rows(scores.softmax(-1), word_mask)
+    return real_rows(attention.to(pixels.dtype) @ pixels, word_mask).to(words.dtype), attention
 
 
 def _fake(words: Tensor, pixels: Tensor, *_: object) -> tuple[Tensor, Tensor]:

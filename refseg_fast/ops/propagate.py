@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from refseg_fast.ops.formulas import real_rows, softmax_over_words, widened
+from refseg_fast.ops.formulas import real_rows, softmax_over_words, factor
 from refseg_fast.ops.inputs import (
     boolean_mask,
     check_alike,
@@ -84,8 +84,8 @@ def _formula(
     positions = torch.arange(parents.shape[1], device=parents.device)
     is_child = (parents[:, :, None] == positions) & (positions[:, None] != positions)
     adjacency = real_rows(torch.where(is_child | is_child.mT, softmax, softmax * alpha), word_mask)
-    real_nodes = widened(real_rows(nodes, word_mask))
-    mixed = real_rows(adjacency @ real_nodes + real_nodes, word_mask)
+    real_nodes = factor(real_rows(nodes, word_mask))
+    mixed = real_rows(torch.baddbmm(real_nodes, adjacency, real_nodes), word_mask)
     return mixed.to(nodes.dtype), adjacency.to(nodes.dtype)
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from refseg_fast.ops.formulas import real_rows, softmax_over_words, widened
+from refseg_fast.ops.formulas import real_rows, softmax_over_words, factor
 from refseg_fast.ops.inputs import boolean_mask, check_alike, follow_autocast, score_scale, shape_error
 from refseg_fast.ops.operator import Operator
 
@@ -51,7 +51,7 @@ def _formula(
     queries: Tensor, keys: Tensor, values: Tensor, word_mask: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     weights = softmax_over_words(queries, keys, word_mask, scale)
-    return (weights @ widened(real_rows(values, word_mask))).to(values.dtype), weights.to(values.dtype)
+    return (weights @ factor(real_rows(values, word_mask))).to(values.dtype), weights.to(values.dtype)
 
 
 def word_attention_fake(queries: Tensor, keys: Tensor, values: Tensor, *_: object) -> tuple[Tensor, Tensor]:

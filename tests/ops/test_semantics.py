@@ -75,6 +75,16 @@ def test_gather_attention_stays_float32(target, dtype):
     torch.testing.assert_close(attention.sum(-1).cpu(), torch.ones(1, 2))
 
 
+def test_long_bfloat16_sentences_go_to_the_faster_library(monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    inputs = torch.ones(2, 30, 1600), torch.ones(2, 30, 256, dtype=torch.bfloat16)
+    assert ops.backend_for("distribute", *inputs) == "torch"
+    assert ops.backend_for("distribute", *inputs, normalize=True) == "cpu"
+    assert ops.backend_for("distribute", *inputs, word_mask=(torch.arange(30) < 4).expand(2, -1)) == "cpu"
+    with ops.use_backend("cpu"):
+        assert ops.backend_for("distribute", *inputs) == "cpu"
+
+
 def test_distribute_below_the_smallest_norm(target):
     case = make_case("distribute_normalized", batch=2, words=3, rows=9, channels=20, device=target.device)
     case.inputs[0][:, :, 2] = 0
