@@ -22,8 +22,9 @@ def keep_memory_warm() -> None:
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, mmap_threshold = -1, -3
         mallopt = ctypes.CDLL(None).mallopt
-        mallopt(mmap_threshold, 1 << 30)
-        mallopt(trim_threshold, (1 << 31) - 1)
+        # Older glibcs take no more than 32 MB.
+        if mallopt(mmap_threshold, 1 << 30) or mallopt(mmap_threshold, 1 << 25):
+            mallopt(trim_threshold, (1 << 31) - 1)
 
 
 class Parser(argparse.ArgumentParser):

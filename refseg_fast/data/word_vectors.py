@@ -115,7 +115,8 @@ def _read_file(path: Path, selection: _Selection) -> None:
                 first = line.split(None, 1)[0]
                 if not selection.common and first.casefold() not in selection.wanted:
                     continue
-                token, *numbers = line.rsplit(None, width)
+                # As bytes, which split at ASCII spaces alone: a no-break space is one of GloVe's tokens.
+                token, *numbers = (field.decode() for field in line.encode().rsplit(None, width))
                 # A line with more numbers than the others must not pass for a token with spaces.
                 if len(numbers) != width or (
                     first.isalpha() and all(map(_is_number, token.split()[1:] or "x"))

@@ -15,8 +15,8 @@ from refseg_fast.data.images import FORMATS, read_image
 from refseg_fast.data.parsers import clean_text
 from refseg_fast.errors import InputError
 from refseg_fast.files import write_atomically, write_png
+from refseg_fast.inference.explain import draw_explanation
 from refseg_fast.inference.segmenter import Phrase, Segmenter
-from refseg_fast.pictures.explain import draw_explanation
 from refseg_fast.pictures.overlay import overlay
 from refseg_fast.terminal import printable, say
 

@@ -92,8 +92,8 @@ def _timm_network(config: BackboneConfig, weights: str) -> nn.Module:
         raise InputError(
             f"{config.name} cannot serve as the backbone ({error}): {remedy}choose another"
         ) from error
-    if getattr(network, "output_fmt", "NCHW") == "NHWC":
-        raise InputError(f"{config.name} gives its features as NHWC: choose a convolutional backbone")
+    if getattr(network, "output_fmt", "NCHW") == "NHWC" or network.pretrained_cfg.get("fixed_input_size"):
+        raise InputError(f"{config.name} has a fixed input size or NHWC features: choose a convolutional one")
     if weights == "pretrained":
         try:
             return timm.create_model(config.name, features_only=True, pretrained=True, **options)
@@ -111,6 +111,13 @@ def _timm_network(config: BackboneConfig, weights: str) -> nn.Module:
             config.name, features_only=True, pretrained=True, pretrained_cfg_overlay=overlay, **options
         )
     return network
+
+
+def misfit_weights(found: dict[str, Tensor], wanted: dict[str, Tensor]) -> list[str]:
+    """The names that are missing or extra, or else those of another shape."""
+    return sorted(found.keys() ^ wanted.keys()) or [
+        key for key in wanted if found[key].shape != wanted[key].shape
+    ]
 
 
 def _load_file(model: Any, path: Path, name: str) -> None:
@@ -132,8 +139,7 @@ def _load_file(model: Any, path: Path, name: str) -> None:
         }
         for state in (found, model.state_dict())
     )
-    misfits = sorted(found.keys() ^ wanted.keys()) or [k for k in wanted if found[k].shape != wanted[k].shape]
-    if misfits:
+    if misfits := misfit_weights(found, wanted):
         raise InputError(
             f"{path} does not fit {name}: {len(misfits)} weights are missing, extra or of another shape, "
             f"such as {misfits[0]}. Name the right model with --backbone.name"

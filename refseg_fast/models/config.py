@@ -150,7 +150,7 @@ class ModelConfig:
 
 def from_fields(cls: Any, values: dict[str, Any]) -> Any:
     """The inverse of `dataclasses.asdict`."""
-    types = {entry.name: entry.type for entry in dataclasses.fields(cls)}
+    types: dict[str, Any] = {entry.name: entry.type for entry in dataclasses.fields(cls)}
     nested = {
         name: from_fields(types[name], value) for name, value in values.items() if isinstance(value, dict)
     }

@@ -1,5 +1,6 @@
 """What a kernel backend is, and the ones that are compiled libraries."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,18 @@ CORE_OPERATORS = frozenset({"query_attention", "gather", "propagate", "distribut
 # The real words per sentence, and the multiplications per product, from which torch wins in bfloat16 on a CPU.
 _BFLOAT16_WORDS = {"query_attention": 26, "propagate": 40, "gather": 56, "distribute": 8, "word_linear": 32}
 _BFLOAT16_WORK = 8_000_000
+
+
+def machine_fact(function: Callable[..., str | None]) -> Callable[..., str | None]:
+    """Caches a fact about the machine, which `torch.compile` then looks up rather than traces."""
+    cached = functools.cache(function)
+
+    def look_up(*arguments: Any) -> str | None:
+        return cached(*arguments)
+
+    # What torch.compiler.assume_constant_result does, without its import of the whole compiler.
+    look_up._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return look_up
 
 
 class Backend:

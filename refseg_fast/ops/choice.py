@@ -25,6 +25,8 @@ GPU_PREFERENCE = {
     "gather": ("triton", "cuda"),
     "distribute": ("triton", "cuda"),
 }
+# True float32 has no tensor cores, which leaves CUDA's advantage: it skips padded words.
+GPU_FLOAT32_PREFERENCE = dict.fromkeys(GPU_PREFERENCE, ("cuda", "triton"))
 
 if CPU.unusable:
     warnings.warn(f"refseg_fast runs on the CPU without its kernels, because {CPU.unusable}", stacklevel=2)
@@ -83,7 +85,8 @@ def choose(operator: str, inputs: Sequence[Any]) -> Backend | None:
         if inputs[1].is_cpu:
             runs = _refusal(CPU, operator, inputs) is None
             return CPU if runs and not CPU.is_slower_than_torch(operator, inputs) else None
-        for name in GPU_PREFERENCE.get(operator, ()):
+        preference = GPU_FLOAT32_PREFERENCE if inputs[1].dtype == torch.float32 else GPU_PREFERENCE
+        for name in preference.get(operator, ()):
             if _refusal(BACKENDS[name], operator, inputs) is None:
                 return BACKENDS[name]
         return None

@@ -1,12 +1,13 @@
 """The pointwise part of LSCM's ConvLSTM."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from refseg_fast.ops.formulas import widened
 from refseg_fast.ops.inputs import check_alike, follow_autocast, shape_error
 from refseg_fast.ops.operator import Operator
+
+NORM_EPSILON = 1e-5
 
 
 def conv_lstm_cell(
@@ -46,7 +47,9 @@ def _formula(gates: Tensor, cell: Tensor, parameters: Tensor) -> tuple[Tensor, T
     gains, biases, peepholes = parameters[0].split([5, 5, 3])
 
     def norm(index: int, values: Tensor) -> Tensor:
-        return torch.addcmul(biases[index], F.layer_norm(values, values.shape[1:]), gains[index])
+        # Not layer_norm, which on a GPU gives a whole sample to one block.
+        variance, mean = torch.var_mean(values, (1, 2), correction=0, keepdim=True)
+        return torch.addcmul(biases[index], values - mean, gains[index] * (variance + NORM_EPSILON).rsqrt())
 
     j, i, f, o = widened(gates).unflatten(2, (4, cell.shape[2])).unbind(2)
     kept = torch.sigmoid(norm(2, f + peepholes[1] * cell) + 1) * cell

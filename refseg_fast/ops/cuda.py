@@ -1,12 +1,11 @@
 """The CUDA kernels as a backend."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
-from refseg_fast.ops.backend import NativeBackend
+from refseg_fast.ops.backend import NativeBackend, machine_fact
 
 # As in csrc/cuda/kernels.h.
 MAX_WORDS = 64
@@ -36,16 +35,8 @@ class CudaBackend(NativeBackend):
         return _device_refusal(words.device.index)
 
 
+@machine_fact
 def _device_refusal(index: int) -> str | None:
-    return _ask_driver(index)
-
-
-# What torch.compiler.assume_constant_result does, without the seconds that importing the compiler takes.
-_device_refusal._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-@functools.cache
-def _ask_driver(index: int) -> str | None:
     """Covers both a card that the build left out and a driver that is older than the build's toolkit."""
     library = torch.ops.refseg_fast_cuda
     failure = library.load_failure(index)

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from refseg_fast.ops.formulas import real_rows, softmax_over_words, factor
+from refseg_fast.ops.formulas import factor, real_rows, softmax_over_words
 from refseg_fast.ops.inputs import (
     boolean_mask,
     check_alike,

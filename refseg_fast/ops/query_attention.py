@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from refseg_fast.ops.formulas import real_rows, softmax_over_words, factor
+from refseg_fast.ops.formulas import factor, real_rows, softmax_over_words
 from refseg_fast.ops.inputs import boolean_mask, check_alike, follow_autocast, score_scale, shape_error
 from refseg_fast.ops.operator import Operator
 

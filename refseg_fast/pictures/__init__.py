@@ -1,1 +1,1 @@
-"""Pictures of masks and of attention."""
+"""Drawing: masks over images, and matplotlib figures."""

@@ -2,12 +2,12 @@ import numpy as np
 from PIL import Image
 
 # Cyan, which photos seldom hold.
-TINT = np.array([0, 230, 255], np.uint8)
+OUTLINE = np.array([0, 230, 255], np.uint8)
 LONGEST_SIDE = 1600
 
 
 def overlay(image: np.ndarray, mask: np.ndarray, longest_side: int = LONGEST_SIDE) -> Image.Image:
-    """The image with the mask tinted and outlined and the rest dimmed, scaled down to `longest_side`."""
+    """The mask outlined and the rest dimmed. The object keeps its colours, which phrases name."""
     if (shrink := longest_side / max(mask.shape)) < 1:
         size = (max(1, round(mask.shape[1] * shrink)), max(1, round(mask.shape[0] * shrink)))
         image = np.asarray(Image.fromarray(image).resize(size, reducing_gap=2))
@@ -16,6 +16,6 @@ def overlay(image: np.ndarray, mask: np.ndarray, longest_side: int = LONGEST_SID
     for _ in range(max(1, max(mask.shape) // 250)):
         wide = np.pad(core, 1, mode="edge")
         core = core & wide[2:, 1:-1] & wide[:-2, 1:-1] & wide[1:-1, 2:] & wide[1:-1, :-2]
-    shown = np.where(inside[..., None], image - image // 4 + TINT // 4, image - image // 3)
-    shown[inside & ~core] = TINT
+    shown = np.where(inside[..., None], image, image // 2)
+    shown[inside & ~core] = OUTLINE
     return Image.fromarray(shown)

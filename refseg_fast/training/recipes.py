@@ -70,7 +70,7 @@ def recipe_preset(model: str, preset: Preset) -> Recipe:
         return Recipe(
             batch_size=64,
             expressions_per_image=8,
-            min_steps=1800,
+            min_steps=2000,
             learning_rate=4e-3,
             dice=1,
             clip_norm=1,

@@ -16,11 +16,11 @@ from refseg_fast.checkpoints import load_checkpoint, read_description
 from refseg_fast.data.datasets import open_split
 from refseg_fast.data.records import Split
 from refseg_fast.files import write_png
-from refseg_fast.pictures.samples import draw_samples
 from refseg_fast.scoring.scores import describe
 from refseg_fast.terminal import say
 from refseg_fast.training.config import TrainConfig
 from refseg_fast.training.run_folder import RunFolder
+from refseg_fast.training.samples import draw_samples
 from refseg_fast.training.starting_point import choose_parser, starting_point
 from refseg_fast.training.trainer import Trainer
 

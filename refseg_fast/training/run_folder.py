@@ -51,6 +51,10 @@ class RunFolder:
         states = list(
             Path(out).glob(STATE_FILE) if out else RUNS.glob(f"{model or '*'}-{preset or ''}*/{STATE_FILE}")
         )
+        if not states and out and Path(out, "config.yaml").exists():
+            raise InputError(
+                f"{out} has no {STATE_FILE}, so it cannot be resumed: start again with another --out"
+            )
         if not states:
             raise InputError(
                 f"there is no run to resume in {out or RUNS}: name its folder with --out, or drop --resume"

@@ -10,6 +10,7 @@ from refseg_fast.data.vocabulary import Vocabulary
 from refseg_fast.data.word_vectors import read_vectors
 from refseg_fast.errors import InputError
 from refseg_fast.models import SegmentationModel, build_model
+from refseg_fast.models.backbone import misfit_weights
 from refseg_fast.terminal import say
 from refseg_fast.training.config import TrainConfig
 
@@ -66,10 +67,7 @@ def _take_weights(model: SegmentationModel, source: SegmentationModel, name: str
     known = weights[EMBEDDING]
     if known.shape[1] == wanted[EMBEDDING].shape[1]:
         weights[EMBEDDING] = torch.cat([known, wanted[EMBEDDING][len(known) :]])
-    misfits = sorted(weights.keys() ^ wanted.keys()) or [
-        key for key in wanted if wanted[key].shape != weights[key].shape
-    ]
-    if misfits:
+    if misfits := misfit_weights(weights, wanted):
         raise InputError(
             f"{len(misfits)} weights of {name} do not fit this model, such as {misfits[0]}: "
             "with --init, leave out the flags that change the model"

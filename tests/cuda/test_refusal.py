@@ -10,18 +10,15 @@ from refseg_fast.ops import cuda
 def test_each_device_is_asked_once(monkeypatch):
     asked = []
     library = SimpleNamespace(
-        load_failure=lambda index: asked.append(index) or ["", "no kernel image is available"][index],
+        load_failure=lambda index: asked.append(index) or ["", "no kernel image is available"][index - 70],
         architectures=lambda: "90-real",
     )
     monkeypatch.setattr(torch.ops, "refseg_fast_cuda", library)
-    cuda._ask_driver.cache_clear()
-    try:
-        words = [SimpleNamespace(shape=(1, 2, 3), device=torch.device("cuda", i)) for i in (0, 1, 1)]
-        fits, *refused = [cuda.CudaBackend().refusal("gather", [tensor]) for tensor in words]
-    finally:
-        cuda._ask_driver.cache_clear()
+    # Answers are kept for the process, so these are devices that no machine has.
+    words = [SimpleNamespace(shape=(1, 2, 3), device=torch.device("cuda", i)) for i in (70, 71, 71)]
+    fits, *refused = [cuda.CudaBackend().refusal("gather", [tensor]) for tensor in words]
     assert fits is None
     assert set(refused) == {
-        "its kernels, compiled for 90-real, do not load on cuda:1: no kernel image is available"
+        "its kernels, compiled for 90-real, do not load on cuda:71: no kernel image is available"
     }
-    assert asked == [0, 1]
+    assert asked == [70, 71]

@@ -6,7 +6,7 @@ import pytest
 from refseg_fast.data.word_vectors import read_vectors
 from refseg_fast.errors import InputError
 
-TEXT = "the 1 0\nCat 2 0\n, 3 0\n. . . 4 0\ncat 5 0\nat a@b.c 6 0\nParis 7 0\n2 8 0\ndog 9 0\nat 10 0\n"
+TEXT = "the 1 0\nCat 2 0\n\xa0 3 0\n. . . 4 0\ncat 5 0\nat a@b.c 6 0\nParis 7 0\n2 8 0\ndog 9 0\nat 10 0\n"
 EXPECTED = {"cat": 5, "paris": 7, "at": 10, "2": 8}
 
 
@@ -23,6 +23,7 @@ def test_text_files(tmp_path, content):
     (tmp_path / "vectors.txt").write_bytes(content.encode())
     assert firsts(tmp_path / "vectors.txt") == EXPECTED
     assert firsts(tmp_path / "vectors.txt", common=1) == EXPECTED | {"the": 1}
+    assert firsts(tmp_path / "vectors.txt", common=9) == EXPECTED | {"the": 1, "dog": 9}
 
 
 def test_glove_comes_from_the_hub_as_a_zip(tmp_path, monkeypatch):

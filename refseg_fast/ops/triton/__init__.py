@@ -1,6 +1,5 @@
 """The Triton kernels as a backend. This file imports no Triton: the others are loaded on first use."""
 
-import functools
 import importlib
 import importlib.util
 import os
@@ -12,7 +11,7 @@ from typing import Any
 
 import torch
 
-from refseg_fast.ops.backend import Backend
+from refseg_fast.ops.backend import Backend, machine_fact
 from refseg_fast.ops.triton.cards import INTERPRETED, card_of
 from refseg_fast.ops.triton.plans import MOST_ROWS, MOST_WORDS
 
@@ -48,19 +47,7 @@ class TritonBackend(Backend):
         return self._kernels[name]
 
 
-def _constant(function: Callable[..., str | None]) -> Callable[..., str | None]:
-    """Caches a fact about the machine, which `torch.compile` then looks up rather than traces."""
-    cached = functools.cache(function)
-
-    def look_up(*arguments: Any) -> str | None:
-        return cached(*arguments)
-
-    # What torch.compiler.assume_constant_result does, without its import of the whole compiler.
-    look_up._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return look_up
-
-
-@_constant
+@machine_fact
 def _machine_refusal() -> str | None:
     if importlib.util.find_spec("triton") is None:
         return "Triton is not installed"
@@ -77,6 +64,6 @@ def _machine_refusal() -> str | None:
     return None
 
 
-@_constant
+@machine_fact
 def _card_refusal(index: int | None, dtype: torch.dtype) -> str | None:
     return card_of(index).refusal(dtype)
