@@ -18,6 +18,8 @@ import tempfile
 import time
 from pathlib import Path
 
+from refseg_fast.data.refer import ReferSource
+
 IMAGES, REFS, SENTENCES = 20_000, 50_000, 142_000
 FOLDER = "images/mscoco/images/train2014"
 
@@ -31,10 +33,11 @@ def write_stand_in(root, sample, texts, scale):
     sources = [image for image in instances["images"] if image["id"] in shapes]
     (root / FOLDER).mkdir(parents=True)
     (root / "refcoco").mkdir()
+    photos = ReferSource(sample.absolute(), "refcoco", None).image_folder
     images, annotations, refs = [], [], []
     for number in range(int(IMAGES * scale)):
         source = sources[number % len(sources)]
-        (root / FOLDER / f"{number}.jpg").symlink_to((sample / FOLDER / source["file_name"]).absolute())
+        (root / FOLDER / f"{number}.jpg").symlink_to(photos / source["file_name"])
         images.append(source | {"id": number, "file_name": f"{number}.jpg"})
         # The real file has about ten annotations an image, most of them with no ref.
         annotations += [

@@ -2,6 +2,7 @@
 
 import argparse
 import ctypes
+import gc
 import os
 import platform
 import sys
@@ -44,6 +45,8 @@ def at_least(least: int) -> Callable[[str], int]:
 def run(main: Callable[[], int | None], *, memory_remedy: str) -> NoReturn:
     """Exits with main's code. What the user can put right ends in one line, with no traceback."""
     keep_memory_warm()
+    # At its default pace, the collector spends a second on the objects that the imports make.
+    gc.set_threshold(50_000, 20, 20)
     try:
         sys.exit(main())
     except KeyboardInterrupt:

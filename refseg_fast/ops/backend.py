@@ -10,7 +10,7 @@ from refseg_fast._native import NativeUnavailable, load_kernels
 
 CORE_OPERATORS = frozenset({"query_attention", "gather", "propagate", "distribute"})
 
-# The real words per sentence, and the multiplications per product, from which torch wins in bfloat16 on a CPU.
+# From this many real words per sentence, and multiplications per product, torch wins in bfloat16 on a CPU.
 _BFLOAT16_WORDS = {"query_attention": 26, "propagate": 40, "gather": 56, "distribute": 8, "word_linear": 32}
 _BFLOAT16_WORK = 8_000_000
 

@@ -106,5 +106,6 @@ def test_a_gpu_that_is_there_but_unusable_stops_training(tmp_path, monkeypatch):
 
 def test_out_of_memory_names_the_remedy(monkeypatch):
     monkeypatch.setattr(cli, "keep_memory_warm", lambda: None)
+    monkeypatch.setattr(cli.gc, "set_threshold", lambda *_: None)
     with pytest.raises(SystemExit, match="out of memory: use less"):
         cli.run(lambda: torch.empty(2**50), memory_remedy="use less")
