@@ -86,7 +86,7 @@ def _timm_network(config: BackboneConfig, weights: str) -> nn.Module:
         raise InputError(f"timm has no model {config.name!r}: see timm.list_models()")
     options: dict[str, Any] = {} if config.output_stride is None else {"output_stride": config.output_stride}
     try:
-        network = timm.create_model(config.name, features_only=True, **options)
+        network: Any = timm.create_model(config.name, features_only=True, **options)
     except (TypeError, AssertionError, RuntimeError) as error:
         remedy = "pass --backbone.output_stride null, or " if options else ""
         raise InputError(
