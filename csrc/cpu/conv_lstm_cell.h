@@ -203,10 +203,11 @@ class CellStages {
         const Statistics& s = norms[norm];
         return (gradient - s.mean_gradient - standard[norm] * s.mean_projection) * s.inverse_deviation;
       };
-      const Vec grad_hidden = load(tile.grad_hidden[n] + c, k);
-      const Vec grad_next =
-          keep(kNextCellGradient, kCellGradientSums,
-               load(tile.grad_next_cell[n] + c, k) + grad_hidden * o * (1 - squashed * squashed));
+      const auto given = [&](Rows rows)
+                             INLINE_LAMBDA { return S == kCellGradientSums ? load(rows[n] + c, k) : Vec{}; };
+      const Vec grad_hidden = given(tile.grad_hidden);
+      const Vec grad_next = keep(kNextCellGradient, kCellGradientSums,
+                                 given(tile.grad_next_cell) + grad_hidden * o * (1 - squashed * squashed));
       const Vec grad_o = normalise_backward(
           kO, keep(kOutputGradient, kCellGradientSums, grad_hidden * squashed * o * (1 - o)));
       const Vec grad_raw = normalise_backward(kC, grad_next) + grad_o * parameter(kPeephole + kO);

@@ -90,7 +90,7 @@ def test_a_result_depends_on_neither_batch_nor_padding(name, changes):
     assert not torch.equal(together[0], together[3])
 
 
-@pytest.mark.parametrize(("name", "changes", "holds"), ABLATIONS, ids=str)
+@pytest.mark.parametrize(("name", "changes", "holds"), ABLATIONS, ids=[str(a[:2]) for a in ABLATIONS])
 def test_an_ablation_changes_its_part_and_trains(name, changes, holds):
     base, model = tiny(name), tiny(name, **changes)
     inputs = (images(), TOKENS, PARENTS, IMAGE_INDEX)

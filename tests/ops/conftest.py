@@ -51,6 +51,11 @@ def target(request):
     yield from select(request.param)
 
 
+@pytest.fixture(params=[t for t in targets() if t.backend == "cpu"], ids=str)
+def cpu_target(request):
+    yield from select(request.param)
+
+
 @pytest.fixture(params=list({t.backend: t for t in targets() if t.backend != "torch"}.values()), ids=str)
 def kernel_target(request):
     """Each kernel backend once, for what does not depend on the instruction set."""

@@ -62,20 +62,19 @@ def make(request):
 
 
 @pytest.fixture
-def cpu(target):
-    if target.backend != "cpu":
-        pytest.skip("only the cpu backend has this kernel")
+def target(cpu_target):
+    return cpu_target
 
 
 @pytest.mark.parametrize("sizes", SIZES, ids=str)
-def test_matches_float64(make, cpu, dtype, sizes):
+def test_matches_float64(make, dtype, sizes):
     case = make(*sizes, dtype)
     with ops.use_backend("cpu"):
         assert ops.backend_for(case.operator, *case.inputs) == "cpu"
     assert error_share(case, "cpu") <= 1
 
 
-def test_any_strides(make, cpu):
+def test_any_strides(make, target):
     case = make(2, 71, 19).map(lambda t: t.mT.contiguous().mT)
     assert error_share(case, "cpu", [g[:, :1].expand_as(g) for g in case.random_grads()]) <= 1
 

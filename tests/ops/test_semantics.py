@@ -104,9 +104,7 @@ def test_distribute_with_nodes_that_nearly_cancel(target):
 
 @pytest.mark.parametrize("threads", [1, 3, 16])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_any_number_of_cpu_threads(variant, target, threads):
-    if target.backend != "cpu":
-        pytest.skip("threads are the cpu backend's")
+def test_any_number_of_cpu_threads(variant, cpu_target, threads):
     mask = torch.arange(30) % 3 != torch.tensor([[0], [3]])
     case = make_case(variant, batch=2, words=30, rows=500, channels=150, word_mask=mask)
     grads, before = case.random_grads(), torch.get_num_threads()
