@@ -15,8 +15,7 @@ SIDES = ("ours", "algebra", *PEERS)
 MEAN_TARGET = 3
 
 
-def speedup(row):
-    peers = row.get("against", PEERS)
+def speedup(row, peers=PEERS):
     return min(seconds for name, seconds in row["seconds"].items() if name in peers) / row["seconds"]["ours"]
 
 
@@ -43,6 +42,10 @@ def _verdict(target, met):
 def _cells(row):
     seconds = row["seconds"]
     target = _verdict(f"{row['target']}×", speedup(row) >= row["target"]) if row.get("target") else ""
+    if row.get("target") and "against" in row:
+        # A model's target is set against eager. Of the compiled form it need only be ahead.
+        over = speedup(row, row["against"])
+        target = _verdict(f"{row['target']}× eager: {over:.2f}×", over >= row["target"] and speedup(row) > 1)
     memory = " / ".join(_number(size / 1e6) for size in row.get("memory", ()))
     if share := row.get("memory_target"):
         ratio = row["memory"][0] / row["memory"][1]
