@@ -1,11 +1,14 @@
-"""Compiles the native libraries with CMake and ninja. Everything else is in pyproject.toml."""
+"""The native libraries, built with CMake and ninja, and the dependencies. The rest is in pyproject.toml."""
 
+import importlib.metadata
 import importlib.util
 import os
 import runpy
 import shutil
+import site
 import subprocess
 import sys
+import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -14,12 +17,45 @@ from setuptools.errors import CompileError
 
 ROOT = Path(__file__).resolve().parent
 
+DEPENDENCIES = [
+    "torch>=2.11",
+    "torchvision",
+    "accelerate>=1.0",
+    "huggingface_hub",
+    "jsonargparse[signatures]>=5.0",
+    "matplotlib>=3.8",
+    "numpy>=1.26",
+    "pillow>=11",
+    "platformdirs",
+    "pycocotools>=2.0.8",
+    "pyyaml",
+    "rich>=13",
+    "safetensors>=0.4",
+    "scipy",
+    "spacy>=3.8,<4",
+    "tensorboard",
+    "timm>=1.0.15",
+]
+
 # Top-level names: in a checkout, the source folder `refseg_fast/` hides the installed package.
 LIBRARIES = [
     Extension("_refseg_fast", sources=[]),
     Extension("_refseg_fast_cpu", sources=[]),
     Extension("_refseg_fast_cuda", sources=[], optional=True),
 ]
+
+
+def installed_torch_pin() -> list[str]:
+    """Left alone, pip would add the newest torchvision, and replace the user's torch to suit it."""
+    # Only for pip, which builds where it installs. A wheel from `python -m build` stays good for every torch.
+    if "PIP_BUILD_TRACKER" not in os.environ:
+        return []
+    # Not sys.path, which is the build environment's.
+    folders = [sysconfig.get_path("platlib"), *[site.getusersitepackages()] * (sys.prefix == sys.base_prefix)]
+    versions = {found.name: found.version for found in importlib.metadata.distributions(path=folders)}
+    version = versions.get("torch", "0.0").partition("+")[0]
+    supported = tuple(map(int, version.split(".")[:2])) >= (2, 11)
+    return [f"torch=={version}"] if supported and "torchvision" not in versions else []
 
 
 def package_folder(name: str) -> Path:
@@ -61,5 +97,6 @@ class CMakeBuild(build_ext):
 
 setup(
     ext_modules=[] if os.environ.get("REFSEG_FAST_NO_NATIVE") == "1" else LIBRARIES,
+    install_requires=DEPENDENCIES + installed_torch_pin(),
     cmdclass={"build_ext": CMakeBuild},
 )

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import safetensors.torch
 import torch
+from torch._dynamo.testing import CompileCounter
 
 from refseg_fast.checkpoints import load_checkpoint, read_description
 from refseg_fast.data import shapes
@@ -278,3 +279,32 @@ def test_spawned_workers(tmp_path, quick):
     )
     finish(start("-c", code, *quick, "--device", "cpu", "--out", tmp_path, "--max_steps", 2, "--workers", 1))
     assert step_of(tmp_path) == 2
+
+
+@pytest.mark.parametrize("model", ["vlt", "lscm"])
+def test_compiled_training_does_not_recompile_per_batch(tmp_path, monkeypatch, model):
+    # These batches differ in their numbers of images and of words.
+    torch._dynamo.reset()
+    counter, counts = CompileCounter(), []
+    compile_, take_step = torch.compile, trainer.Trainer._take_step
+    monkeypatch.setattr(
+        torch, "compile", lambda model, dynamic, mode: compile_(model, dynamic=dynamic, backend=counter)
+    )
+    monkeypatch.setattr(
+        trainer.Trainer, "_take_step", lambda *a: (take_step(*a), counts.append(counter.frame_count))[0]
+    )
+    train(
+        "--model",
+        model,
+        "--out",
+        tmp_path,
+        "--compile",
+        "--max_steps",
+        12,
+        "--recipe.batch_size",
+        21,
+        "--recipe.expressions_per_image",
+        5,
+    )
+    assert counts[0] > 0
+    assert counts[-1] == counts[1]
