@@ -3,6 +3,7 @@
 import argparse
 import ctypes
 import gc
+import io
 import os
 import platform
 import sys
@@ -47,6 +48,8 @@ def run(main: Callable[[], int | None], *, memory_remedy: str) -> NoReturn:
     keep_memory_warm()
     # At its default pace, the collector spends a second on the objects that the imports make.
     gc.set_threshold(50_000, 20, 20)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(main())
     except KeyboardInterrupt:

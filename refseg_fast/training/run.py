@@ -14,10 +14,11 @@ from PIL import Image
 from refseg_fast import devices, ops
 from refseg_fast.checkpoints import load_checkpoint, read_description
 from refseg_fast.data.datasets import open_split
+from refseg_fast.data.parsers import clean_text
 from refseg_fast.data.records import Split
 from refseg_fast.files import write_png
 from refseg_fast.scoring.scores import describe
-from refseg_fast.terminal import say
+from refseg_fast.terminal import printable, say
 from refseg_fast.training.config import TrainConfig
 from refseg_fast.training.run_folder import RunFolder
 from refseg_fast.training.samples import draw_samples
@@ -124,10 +125,8 @@ def _show_result(folder: RunFolder, val: Split, device: torch.device) -> None:
         write_png(example, Image.fromarray(scene.image()))
     scores = folder.best_scores() or {}
     print(f"Best, at step {scores['step']:,}: {describe(scores)}")
-    print(
-        "Try it:\n  "
-        f"{_command('predict', str(folder.path), str(example), scene.expressions[0].text.lstrip('-'))}"
-    )
+    phrase = clean_text(scene.expressions[0].text).lstrip("-")
+    print(printable(f"Try it:\n  {_command('predict', str(folder.path), str(example), phrase)}"))
 
 
 def _command(name: str, *arguments: str) -> str:
