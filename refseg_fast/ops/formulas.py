@@ -8,11 +8,17 @@ from torch import Tensor
 SMALLEST_NORM = 1e-6
 
 
+def is_autocast(tensor: Tensor) -> bool:
+    # A list, as torch 2.11 cannot compile is_autocast_available.
+    return tensor.device.type in ("cpu", "cuda", "mps", "xpu") and torch.is_autocast_enabled(
+        tensor.device.type
+    )
+
+
 def without_autocast(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
-    device = tensor.device.type
-    if torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device):
-        return torch.autocast(device, enabled=False)
-    return contextlib.nullcontext()
+    return (
+        torch.autocast(tensor.device.type, enabled=False) if is_autocast(tensor) else contextlib.nullcontext()
+    )
 
 
 def widened(tensor: Tensor) -> Tensor:

@@ -3,15 +3,14 @@
 import torch
 from torch import Tensor
 
+from refseg_fast.ops.formulas import is_autocast
+
 
 def follow_autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Casts as autocast would for a matrix product: to the user's dtype, leaving float64 alone."""
-    if not torch._C._is_any_autocast_enabled():
+    if not (torch._C._is_any_autocast_enabled() and is_autocast(tensors[0])):
         return tensors
-    device = tensors[0].device.type
-    if not (torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)):
-        return tensors
-    dtype = torch.get_autocast_dtype(device)
+    dtype = torch.get_autocast_dtype(tensors[0].device.type)
     return tuple(t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors)
 
 

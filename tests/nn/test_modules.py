@@ -165,6 +165,15 @@ def test_compiles_whole_and_once(example):
             )
 
 
+def test_compiles_whole_under_autocast():
+    torch._dynamo.reset()
+    example = Example("context_folded")
+    arguments, options = example.call()
+    with torch.autocast("cpu", torch.bfloat16):
+        compiled = torch.compile(example.module, backend="aot_eager", fullgraph=True)
+        torch.testing.assert_close(compiled(*arguments, **options), example.module(*arguments, **options))
+
+
 def test_exports(example):
     arguments, options = example.call()
     exported = torch.export.export(example.module.eval(), arguments, options).module()
