@@ -46,7 +46,7 @@ def progress(label: str, total: int, done: int = 0) -> Iterator[Callable[..., No
     def advance(count: int = 1, detail: str = "") -> None:
         nonlocal done, shown
         done += count
-        if time.monotonic() - shown >= SECONDS_BETWEEN_LINES:
+        if time.monotonic() - shown >= SECONDS_BETWEEN_LINES or (detail and done == total):
             shown = time.monotonic()
             left = timedelta(seconds=round((shown - start) / (done - first) * (total - done)))
             say(f"{label} {done}/{total}, {left} left  {detail}".rstrip())

@@ -1,6 +1,7 @@
 import errno
 import json
 import os
+import re
 import shlex
 import signal
 import time
@@ -72,6 +73,7 @@ def test_default_run_its_folder_and_its_printed_command(tmp_path, monkeypatch, c
     }
     printed = capsys.readouterr()
     assert "Backend   cpu (query_attention)" in printed.err
+    assert re.search(r"Training 2/2, 0:00:00 left  loss [\d.]+, [\d,.]+ expressions/s", printed.err)
     out, _ = finish(start(*shlex.split(printed.out.splitlines()[-1])[1:]))
     assert Path(out.strip()).is_file()
     with pytest.raises(InputError, match="exists and is not empty"):
