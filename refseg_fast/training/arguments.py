@@ -16,6 +16,7 @@ from refseg_fast.training.run_folder import RunFolder
 DESCRIPTION = (
     "Trains VLT or LSCM. With no flags: the tiny VLT, on generated shapes. The defaults shown are tiny's."
 )
+USAGE = "%(prog)s [--model vlt|lscm] [--preset tiny|small|paper] [--data PATH] [--out DIR] [options]"
 SWITCHES = ("resume", "compile", "skip_broken")
 
 
@@ -53,7 +54,7 @@ def _resumed(asked: dict[str, Any]) -> TrainConfig:
 def _given(argv: Sequence[str]) -> dict[str, Any]:
     """Only what the user set, by flag or in a file."""
     parser = jsonargparse.ArgumentParser(
-        prog="python -m refseg_fast.train", description=DESCRIPTION, exit_on_error=False
+        prog="python -m refseg_fast.train", usage=USAGE, description=DESCRIPTION, exit_on_error=False
     )
     parser.add_argument(
         "--config", action="config", help="A YAML file of these settings, such as a run's config.yaml."
