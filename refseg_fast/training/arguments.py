@@ -54,7 +54,11 @@ def _resumed(asked: dict[str, Any]) -> TrainConfig:
 def _given(argv: Sequence[str]) -> dict[str, Any]:
     """Only what the user set, by flag or in a file."""
     parser = jsonargparse.ArgumentParser(
-        prog="python -m refseg_fast.train", usage=USAGE, description=DESCRIPTION, exit_on_error=False
+        prog="python -m refseg_fast.train",
+        usage=USAGE,
+        print_config=None,
+        description=DESCRIPTION,
+        exit_on_error=False,
     )
     parser.add_argument(
         "--config", action="config", help="A YAML file of these settings, such as a run's config.yaml."
