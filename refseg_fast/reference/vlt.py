@@ -1,34 +1,24 @@
-"""VLT as the paper writes it, with one image per expression."""
+"""The Vision-Language Transformer (Ding et al., ICCV 2021). Equations and sections are the paper's."""
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
-from refseg_fast import models, nn
-from refseg_fast.models import backbone, transformer
-from refseg_fast.models.base import upsample_logits
-from refseg_fast.reference import ops
-
-
-class Backbone(backbone.Backbone):
-    def forward(self, images: Tensor) -> list[Tensor]:
-        return self.features_by(self.network, images)
+from refseg_fast.reference.backbone import Backbone, ConvBlock
+from refseg_fast.reference.logits import resize_logits
+from refseg_fast.reference.text import GRUEncoder
 
 
-class PixelLinear(transformer.PixelLinear):
-    def forward(self, rows: Tensor) -> Tensor:
-        return F.linear(rows, self.weight, self.bias)
+class QueryGeneration(nn.Module):
+    """Section 3.1."""
 
+    maps: nn.Sequential
+    vision_projection: nn.Linear  # W_v
+    key_projection: nn.Linear  # W_a
+    value_projection: nn.Linear  # W_t
 
-class Attention(transformer.Attention):
-    def forward(self, targets: Tensor, sources: Tensor, source_mask: Tensor | None = None) -> Tensor:
-        mask = None if source_mask is None else source_mask[:, None, None]
-        attended = F.scaled_dot_product_attention(*self.project(targets, sources), mask)
-        return self.output(attended.transpose(1, 2).flatten(2))
-
-
-class QueryGeneration(nn.QueryGeneration):
     def forward(
         self,
         vision: Tensor,
@@ -38,31 +28,163 @@ class QueryGeneration(nn.QueryGeneration):
         image_index: Tensor | None = None,
         return_attention: bool = False,
     ) -> Any:
-        vision = vision if image_index is None else vision[image_index]
-        guides = self.vision_projection(self.maps(vision).flatten(2)).relu()  # Eq. 1
-        keys, values = self.key_projection(words).relu(), self.value_projection(words).relu()
-        results = ops.query_attention(guides, keys, values, word_mask=word_mask, scale=1)  # Eq. 2-3
-        return results if return_attention else results[0]
+        if image_index is not None:
+            vision = vision[image_index]
+        maps = self.maps(vision).flatten(2)  # Eq. 1
+        scores = self.vision_projection(maps).relu() @ self.key_projection(words).relu().mT  # Eq. 2
+        if word_mask is not None:
+            scores = torch.where(word_mask.bool()[:, None], scores, -torch.inf)
+        attention = scores.softmax(-1)
+        queries = attention @ self.value_projection(words).relu()  # Eq. 3
+        return (queries, attention) if return_attention else queries
 
 
-class MaskDecoder(nn.MaskDecoder):
+class QueryBalance(nn.Module):
+    """Section 3.2."""
+
+    confidence: nn.Sequential  # Linear, ReLU, linear, sigmoid
+
+    def forward(self, queries: Tensor, responses: Tensor, *, return_confidence: bool = False) -> Any:
+        confidence = self.confidence(torch.cat([queries, responses], -1))  # C_q
+        balanced = confidence * responses
+        return (balanced, confidence.squeeze(-1)) if return_confidence else balanced
+
+
+class MaskDecoder(nn.Module):
+    """Section 3.3."""
+
+    first: ConvBlock
+    second: ConvBlock
+    third: ConvBlock
+    logit: nn.Conv2d
+
     def forward(self, maps: Tensor) -> Tensor:
-        features = self.second(F.interpolate(self.first(maps), scale_factor=2))
-        return self.logit(self.third(F.interpolate(features, scale_factor=2)))
+        features = self.first(maps.contiguous(memory_format=torch.channels_last))
+        features = self.second(F.interpolate(features, scale_factor=2))
+        features = self.third(F.interpolate(features, scale_factor=2))
+        return self.logit(features)
 
 
-class VLT(models.VLT):
+class Attention(nn.Module):
+    """Multi-head attention (Vaswani et al. 2017)."""
+
+    queries: nn.Linear
+    keys: nn.Linear
+    values: nn.Linear
+    output: nn.Linear
+    heads: int
+
+    def forward(self, targets: Tensor, sources: Tensor, source_mask: Tensor | None = None) -> Tensor:
+        def by_head(rows: Tensor) -> Tensor:
+            return rows.unflatten(2, (self.heads, -1)).transpose(1, 2)
+
+        attended = F.scaled_dot_product_attention(
+            by_head(self.queries(targets)),
+            by_head(self.keys(sources)),
+            by_head(self.values(sources)),
+            attn_mask=None if source_mask is None else source_mask[:, None, None],
+        )
+        return self.output(attended.transpose(1, 2).flatten(2))
+
+
+class TransformerLayer(nn.Module):
+    """A post-norm layer of the encoder or, given a memory, of the decoder."""
+
+    attention: Attention
+    memory_attention: Attention
+    feed_forward: nn.Sequential
+    norms: nn.ModuleList
+    dropout: nn.Dropout
+
+    def forward(self, rows: Tensor, memory: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
+        rows = self.norms[0](rows + self.dropout(self.attention(rows, rows, mask)))
+        if memory is not None:
+            rows = self.norms[1](rows + self.dropout(self.memory_attention(rows, memory)))
+        return self.norms[-1](rows + self.dropout(self.feed_forward(rows)))
+
+
+def sine_positions(grid: int, channels: int) -> Tensor:
+    """`[grid²,channels]`, in quarters: sines of the row, its cosines, sines of the column, its cosines."""
+    quarter, cells = channels // 4, torch.arange(grid * grid)[:, None]
+    frequencies = 10_000 ** (-torch.arange(quarter) / quarter)
+    row, column = cells // grid * frequencies, cells % grid * frequencies
+    return torch.cat([row.sin(), row.cos(), column.sin(), column.cos()], 1)
+
+
+class VLT(nn.Module):
+    """Figure 2 and section 3.3, with the ablations of Tables 1-3."""
+
+    backbone: Backbone
+    laterals: nn.ModuleList
+    text: GRUEncoder
+    query_generation: QueryGeneration
+    learned_queries: Tensor
+    encoder: nn.ModuleList
+    decoder: nn.ModuleList
+    query_balance: QueryBalance
+    response_maps: nn.Linear
+    convolutions: nn.Sequential
+    mask_decoder: MaskDecoder
+    positions: Tensor
+    image_size: int
+    grid: int
+    max_words: int
+    attention: bool
+    queries: str
+    balance: bool
+    maps: str
+
     def forward(
-        self, images: Tensor, tokens: Tensor, parents: Tensor, image_index: Tensor, stride: int = 1
+        self,
+        images: Tensor,
+        tokens: Tensor,
+        parents: Tensor | None = None,
+        image_index: Tensor | None = None,
+        stride: int = 1,
     ) -> Tensor:
-        vision = self.vision_features(images[image_index])
-        words, state, word_mask = self.text(tokens)
-        queries = None
-        if self.config.vlt.attention and self.config.vlt.queries == "generated":
-            queries = self.query_generation(vision, words, word_mask=word_mask)
-        pixels = (vision.flatten(2).mT + self.positions) * state[:, None]
-        maps = self.response_to(pixels, queries, words, word_mask)
-        return upsample_logits(self.mask_decoder(maps), self.config.image_size // stride)
+        """Without `image_index`, images and expressions pair up."""
+        word_mask = tokens != 0
+        words, state = self.text(tokens, word_mask)  # F_t
+        pairs = zip(self.laterals, self.backbone(images, image_index), strict=True)
+        shallow, middle, deep = (self.to_grid(lateral(level)) for lateral, level in pairs)
+        vision = shallow + middle + deep  # F_vr
+        pixels = (vision.flatten(2).mT + self.positions.to(vision)) * state[:, None]  # F_v
+        if self.attention:
+            maps = self.attend(vision, pixels, words, word_mask).unflatten(2, (self.grid, self.grid))
+        else:  # Table 1
+            maps = self.convolutions(pixels.unflatten(1, (self.grid, self.grid)).permute(0, 3, 1, 2))
+        return resize_logits(self.mask_decoder(maps), self.image_size // stride)
 
+    def to_grid(self, level: Tensor) -> Tensor:
+        if level.shape[-1] > self.grid:
+            return F.adaptive_avg_pool2d(level, self.grid)
+        if level.shape[-1] < self.grid:
+            return F.interpolate(level, self.grid, mode="bilinear")
+        return level
 
-TWINS = (Backbone, PixelLinear, Attention, QueryGeneration, MaskDecoder, VLT)
+    def attend(self, vision: Tensor, pixels: Tensor, words: Tensor, word_mask: Tensor) -> Tensor:
+        """One flat map per query, `[E,N_q,H·W]`."""
+        query_mask = None
+        if self.queries == "generated":
+            queries = self.query_generation(vision, words, word_mask=word_mask)  # F_q
+        elif self.queries == "learned":  # Table 2
+            queries = self.learned_queries.expand(words.shape[0], -1, -1)
+        else:
+            queries, query_mask = words, word_mask
+
+        memory, responses = pixels, queries
+        for layer in self.encoder:
+            memory = layer(memory)  # F_m
+        for layer in self.decoder:
+            responses = layer(responses, memory, query_mask)  # F_r
+        if self.balance:
+            responses = self.query_balance(queries, responses)
+
+        # The paper does not say how a response becomes a map.
+        if self.maps == "linear":
+            maps = self.response_maps(responses).relu()
+        else:
+            maps = responses @ memory.mT / memory.shape[-1] ** 0.5
+        if query_mask is not None:
+            maps = F.pad(maps * query_mask[:, :, None], (0, 0, 0, self.max_words - maps.shape[1]))
+        return maps
