@@ -18,6 +18,8 @@ from tests.commands import finish, start
 
 PICTURE = ShapeScene("val", 0).image()[:100]
 GREY = np.array(Image.fromarray(PICTURE).convert("L"))
+# Choosing a palette may move colours, so a GIF is compared with the palette's.
+PALETTED = Image.fromarray(PICTURE).quantize()
 
 
 @pytest.fixture(scope="module", params=["vlt", "lscm"])
@@ -58,7 +60,7 @@ def turned(path):
     [
         (lambda path: Image.fromarray(GREY).save(path, "PNG"), GREY[..., None]),
         (lambda path: Image.fromarray(GREY * np.uint16(257)).save(path, "PNG"), GREY[..., None]),
-        (lambda path: Image.fromarray(PICTURE).quantize().save(path, "GIF"), PICTURE),
+        (lambda path: PALETTED.save(path, "GIF"), np.array(PALETTED.convert("RGB"))),
         (lambda path: Image.fromarray(PICTURE).convert("RGBA").save(path, "PNG"), PICTURE),
         (lambda path: Image.new("RGBA", (128, 100)).save(path, "PNG"), 255),
         (lambda path: Image.fromarray(PICTURE).convert("CMYK").save(path, "JPEG", quality=100), PICTURE),
