@@ -83,23 +83,24 @@ def loading_speedup(root):
     from benchmarks.standin import PlainDataset
     from refseg_fast.data.batches import TrainingBatches
     from refseg_fast.data.datasets import DataConfig, open_split
-    from refseg_fast.data.parsers import TREES
     from refseg_fast.data.sampling import TrainingPlan
-    from refseg_fast.data.vocabulary import Vocabulary
     from refseg_fast.models import model_preset
+    from refseg_fast.text.parsers import TREES
+    from refseg_fast.text.tokenizer import Tokenizer
+    from refseg_fast.text.vocabulary import WordVocabulary
 
     torch.set_num_threads(1)
     os.environ["REFSEG_FAST_CACHE"] = str(root / "cache")
     split, config = open_split(DataConfig(data=str(root)), "train", TREES), model_preset("vlt", "paper")
-    vocabulary = Vocabulary(split.words)
+    vocabulary = WordVocabulary(split.words)
     ours, plain = (
-        TrainingBatches(split, vocabulary, config),
+        TrainingBatches(split, Tokenizer(TREES, vocabulary, config.text.max_words), config.image_size),
         PlainDataset(root, vocabulary, config.image_size),
     )
     totals = [0, 0]
-    for share in TrainingPlan(split, 56, 9, False, 0).shares(range(10)):
+    for planned in TrainingPlan(split, 56, 9, False, 0).micro_batches(range(10)):
         start = time.perf_counter()
-        ours[share]
+        ours[planned]
         middle = time.perf_counter()
         torch.utils.data.default_collate([plain[random.randrange(len(plain))] for _ in range(56)])
         totals = [totals[0] + middle - start, totals[1] + time.perf_counter() - middle]

@@ -11,7 +11,7 @@ from refseg_fast import devices, ops
 from refseg_fast.models import build_model, model_preset
 from refseg_fast.reference import twin
 from refseg_fast.training.objective import build_optimizer, summed_loss
-from refseg_fast.training.recipes import recipe_preset
+from refseg_fast.training.resolve import resolve_config
 
 pytest.importorskip("timm")
 
@@ -52,7 +52,7 @@ def _batch(name, training, per_image):
 @pytest.mark.parametrize(("training", "per_image", "dtype", "target", "memory_target"), ROWS, ids=str)
 @pytest.mark.parametrize("name", ["vlt", "lscm"])
 def test_model(compare, request, name, training, per_image, dtype, target, memory_target):
-    model, recipe = _model(name).train(training), recipe_preset(name, "paper")
+    model, recipe = _model(name).train(training), resolve_config({"model": name, "preset": "paper"}).recipe
     *inputs, masks = _batch(name, training, per_image)
     optimizer = build_optimizer(model, recipe)
     for group in optimizer.param_groups:

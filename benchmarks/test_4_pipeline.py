@@ -6,14 +6,15 @@ from PIL import Image
 
 from benchmarks import measure
 from benchmarks.photos import photo
-from refseg_fast.data import parsers
 from refseg_fast.data.batches import TrainingBatches
 from refseg_fast.data.images import place, read_image, square_image
-from refseg_fast.data.sampling import Group, Share
-from refseg_fast.data.vocabulary import Vocabulary
+from refseg_fast.data.sampling import Group, MicroBatch
 from refseg_fast.inference.protocols import to_original
 from refseg_fast.models import build_model, model_preset
 from refseg_fast.reference import twin
+from refseg_fast.text import parsers
+from refseg_fast.text.tokenizer import Tokenizer
+from refseg_fast.text.vocabulary import WordVocabulary
 
 SECTION = "Loading and prediction"
 
@@ -34,12 +35,14 @@ def test_loading(compare, tmp_path, monkeypatch, one_thread, per_image):
 
     monkeypatch.setenv("REFSEG_FAST_CACHE", str(tmp_path / "cache"))
     split = open_split(DataConfig(data=str(write_generated(tmp_path, 4))), "train", parsers.RULES)
-    vocabulary, config = Vocabulary(split.words), model_preset("vlt", "paper")
+    vocabulary, config = WordVocabulary(split.words), model_preset("vlt", "paper")
     ours, plain = (
-        TrainingBatches(split, vocabulary, config),
+        TrainingBatches(
+            split, Tokenizer(parsers.RULES, vocabulary, config.text.max_words), config.image_size
+        ),
         PlainDataset(tmp_path, vocabulary, config.image_size),
     )
-    share = Share(
+    planned = MicroBatch(
         [
             Group(image, list(range(first, first + per_image)))
             for image in range(4)
@@ -47,7 +50,7 @@ def test_loading(compare, tmp_path, monkeypatch, one_thread, per_image):
         ]
     )
     sides = {
-        "ours": lambda: ours[share],
+        "ours": lambda: ours[planned],
         "eager": lambda: torch.utils.data.default_collate([plain[i] for i in range(28)]),
     }
     batch, (images, masks, _) = sides["ours"](), sides["eager"]()
@@ -72,23 +75,17 @@ def test_prediction(compare, tmp_path, name, phrases):
 
     texts, path = ["the dog on left"] * phrases, tmp_path / "photo.jpg"
     Image.fromarray(photo(480, 640, seed=0)).save(path)
-    vocabulary, config = Vocabulary(texts[0].split()), model_preset(name, "small")
-    segmenter = Segmenter(
-        Checkpoint(build_model(config, len(vocabulary)), vocabulary, parsers.RULES), measure.DEVICE
-    )
+    vocabulary, config = WordVocabulary(texts[0].split()), model_preset(name, "small")
+    tokenizer = Tokenizer(parsers.RULES, vocabulary, config.text.max_words)
+    segmenter = Segmenter(Checkpoint(build_model(config, len(vocabulary)), tokenizer), measure.DEVICE)
     reference = twin(segmenter.model)
 
     @torch.no_grad()
     def eager():
         image = read_image(path)
         placement = place(image.shape[:2], config.image_size)
-        tokens, parents = vocabulary.encode(list(parsers.parse(parsers.RULES, texts)), config.text.max_words)
-        inputs = (
-            square_image(image, placement).permute(2, 0, 1)[None],
-            tokens,
-            parents,
-            tokens.new_zeros(phrases),
-        )
+        square = square_image(image, placement).permute(2, 0, 1)[None]
+        inputs = (square, *tokenizer(texts).on_images([0] * phrases))
         logits = reference(*(tensor.to(measure.DEVICE) for tensor in inputs))[:, 0]
         return torch.stack([to_original(square, placement).sigmoid() for square in logits]).cpu()
 

@@ -1,6 +1,8 @@
 """A model on disk: one safetensors file with all that is needed to run it. Reading one runs no code."""
 
+import contextlib
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,11 +13,11 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from refseg_fast.data.vocabulary import Vocabulary
 from refseg_fast.errors import InputError
 from refseg_fast.files import write_atomically
 from refseg_fast.models import ModelConfig, SegmentationModel, build_model
-from refseg_fast.models.config import from_fields
+from refseg_fast.models.registry import ModelChoice, stored_model
+from refseg_fast.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.safetensors"
@@ -25,9 +27,7 @@ _KEY = "refseg_fast"
 @dataclass
 class Checkpoint:
     model: SegmentationModel
-    vocabulary: Vocabulary
-    parser: str
-    """Which of `refseg_fast.data.parsers` made its words and trees."""
+    tokenizer: Tokenizer
     training_images: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     """Their keys, so that evaluation can report images that the model has seen."""
     training: dict[str, Any] = field(default_factory=dict)
@@ -45,9 +45,8 @@ def save_checkpoint(
     everything |= {"training_images": torch.from_numpy(checkpoint.training_images)} | (tensors or {})
     description = {
         "format": FORMAT_VERSION,
-        "config": checkpoint.model.config.model_fields(),
-        "vocabulary": checkpoint.vocabulary.words,
-        "parser": checkpoint.parser,
+        "config": checkpoint.model.config.settings(),
+        **checkpoint.tokenizer.stored(),
         "training": checkpoint.training,
         "state": state,
     }
@@ -86,18 +85,33 @@ def read_description(path: str | Path) -> dict[str, Any]:
     return description
 
 
-def load_checkpoint(path: str | Path) -> Checkpoint:
+def read_model_config(path: str | Path, model: ModelChoice | None = None) -> ModelConfig:
+    """`model` is the user's own class, which a checkpoint of such a model needs."""
+    description = read_description(path)
+    with _explaining_mismatches(path):
+        settings = description["config"]
+        return ModelConfig.from_settings(stored_model(settings["model"], model, path), settings)
+
+
+def load_checkpoint(path: str | Path, model: ModelChoice | None = None) -> Checkpoint:
     """The model comes on the CPU, in eval mode."""
-    description, tensors = read_description(path), safetensors.torch.load_file(model_file(path))
+    config, description = read_model_config(path, model), read_description(path)
+    tensors = safetensors.torch.load_file(model_file(path))
     weights = {name.removeprefix("model."): t for name, t in tensors.items() if name.startswith("model.")}
-    try:
-        vocabulary = Vocabulary(description["vocabulary"])
+    with _explaining_mismatches(path):
+        tokenizer = Tokenizer.restore(description, config.text.max_words)
         # Building a model draws random numbers, which loading one must not take from the caller.
         with torch.random.fork_rng(devices=[]):
-            model = build_model(from_fields(ModelConfig, description["config"]), len(vocabulary))
-        model.load_state_dict(weights)
+            built = build_model(config, len(tokenizer.vocabulary))
+        built.load_state_dict(weights)
         images = tensors["training_images"].numpy().copy()
-        return Checkpoint(model.eval(), vocabulary, description["parser"], images, description["training"])
+        return Checkpoint(built.eval(), tokenizer, images, description["training"])
+
+
+@contextlib.contextmanager
+def _explaining_mismatches(path: str | Path) -> Iterator[None]:
+    try:
+        yield
     except (KeyError, TypeError, RuntimeError) as error:
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"{model_file(path)} does not match the model that it describes: {cause}") from error

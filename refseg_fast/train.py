@@ -1,19 +1,15 @@
 """python -m refseg_fast.train"""
 
-import sys
 from collections.abc import Sequence
 
 from refseg_fast import cli
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    from refseg_fast.training.arguments import parse_config
+    # It imports torch, which must wait until `cli.run` has set the process up.
+    from refseg_fast.commands import train
 
-    config = parse_config(sys.argv[1:] if argv is None else argv)
-    # Imported late, so that --help and a mistyped flag do not wait for it.
-    from refseg_fast.training.run import train
-
-    return train(config)
+    return train.main(argv)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refseg_fast.data import parsers
+from refseg_fast.text import parsers
 
 
 def word_parents(sentences: Sequence[str]) -> tuple[list[list[str]], Tensor, Tensor]:
@@ -14,10 +14,10 @@ def word_parents(sentences: Sequence[str]) -> tuple[list[list[str]], Tensor, Ten
     parsed = list(
         parsers.parse(parsers.TREES, (" ".join(sentence.split()) for sentence in _listed(sentences)))
     )
-    parents = torch.full((len(parsed), max((len(words) for words, _ in parsed), default=0)), -1)
-    for row, (words, tree) in zip(parents, parsed, strict=True):
+    parents = torch.full((len(parsed), max((len(sentence.words) for sentence in parsed), default=0)), -1)
+    for row, (_, words, tree) in zip(parents, parsed, strict=True):
         row[: len(words)] = torch.tensor(tree)
-    return [list(words) for words, _ in parsed], parents, parents >= 0
+    return [list(sentence.words) for sentence in parsed], parents, parents >= 0
 
 
 def token_parents(sentences: Sequence[str], offsets: Any) -> Tensor:

@@ -18,6 +18,13 @@ def train(*arguments):
     return main(["--device", "cpu", *map(str, arguments)])
 
 
+def parse_config(argv):
+    from refseg_fast.commands.train_flags import parse_settings
+    from refseg_fast.training.resolve import resolve_config
+
+    return resolve_config(parse_settings([*map(str, argv)]))
+
+
 def start(*arguments, **options):
     """Starts `python ARGUMENTS` on this checkout."""
     path = os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")]))

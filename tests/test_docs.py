@@ -13,7 +13,7 @@ from refseg_fast import evaluate, predict
 from refseg_fast.data.datasets import DataConfig, open_split
 from refseg_fast.data.shapes import ShapeScene
 from refseg_fast.models import build_model
-from refseg_fast.training.arguments import parse_config
+from tests.commands import parse_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -78,7 +78,7 @@ def test_every_row_of_the_papers_builds(model, flags):
     config = parse_config(paper + flags.split())
     assert config != parse_config(paper)
     with torch.device("meta"):
-        build_model(config, 10)
+        build_model(config.model, 10)
 
 
 @pytest.mark.parametrize("name", PAGES)

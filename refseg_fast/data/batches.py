@@ -1,9 +1,10 @@
-"""From a plan's shares to tensors. Each image and mask is decoded and resized once per batch."""
+"""From a plan's micro-batches to tensors. Each image and mask is decoded and resized once per batch."""
 
 import contextlib
 import re
 import signal
-from collections.abc import Iterable, Iterator
+import traceback
+from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,11 +14,11 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from refseg_fast.data.images import Placement, place, square_image, square_mask
-from refseg_fast.data.records import Expression, Sentence, Split
-from refseg_fast.data.sampling import Share
-from refseg_fast.data.vocabulary import Vocabulary
+from refseg_fast.data.records import Expression, Split
+from refseg_fast.data.sampling import MicroBatch
 from refseg_fast.errors import InputError
-from refseg_fast.models import Expressions, ModelConfig
+from refseg_fast.text.parsers import Sentence
+from refseg_fast.text.tokenizer import Expressions, Tokenizer
 
 SMALLEST_ZOOM = 0.75
 _SIDE = re.compile("^(left|right)(?=$|most|hand|side)")
@@ -51,35 +52,33 @@ class ScoringBatch(NamedTuple):
 @dataclass
 class _Batches(Dataset[Any]):
     split: Split
-    vocabulary: Vocabulary
-    config: ModelConfig
+    tokenizer: Tokenizer
+    image_size: int
 
     def _inputs(
-        self, share: Share, squares: list[Tensor], sentences: list[Sentence], width: int | None = None
+        self, planned: MicroBatch, squares: list[Tensor], sentences: list[Sentence], full_width: bool = False
     ) -> tuple[Tensor, Expressions]:
-        image_index = [number for number, group in enumerate(share.groups) for _ in group.expressions]
-        tokens, parents = self.vocabulary.encode(sentences, self.config.text.max_words, width)
-        return torch.stack(squares).permute(0, 3, 1, 2), Expressions(
-            tokens, parents, torch.tensor(image_index)
-        )
+        image_index = [number for number, group in enumerate(planned.groups) for _ in group.expressions]
+        tokens = self.tokenizer.encode(sentences, full_width=full_width)
+        return torch.stack(squares).permute(0, 3, 1, 2), tokens.on_images(image_index)
 
 
 @dataclass
 class TrainingBatches(_Batches):
     augment: bool = False
-    fixed_width: bool = False
+    full_width: bool = False
     """Pads every batch to the word limit, so that a compiled model sees one length."""
 
-    def __getitem__(self, share: Share) -> TrainingBatch:
+    def __getitem__(self, planned: MicroBatch) -> TrainingBatch:
         squares, sentences, masks = [], [], []
-        for group in share.groups:
+        for group in planned.groups:
             scene = self.split.scene(group.image)
             image, chosen = scene.image(), [scene.expressions[position] for position in group.expressions]
-            placement, mirror = place(image.shape[:2], self.config.image_size), False
+            placement, mirror = place(image.shape[:2], self.image_size), False
             if self.augment:
                 zoom, down, across, coin = np.random.default_rng(group.seed).random(4)
                 placement = place(
-                    image.shape[:2], self.config.image_size, 1 - zoom * (1 - SMALLEST_ZOOM), (down, across)
+                    image.shape[:2], self.image_size, 1 - zoom * (1 - SMALLEST_ZOOM), (down, across)
                 )
                 mirror = coin < 0.5 and can_be_mirrored(scene.expressions)
             square = square_image(image, placement)
@@ -89,9 +88,8 @@ class TrainingBatches(_Batches):
             squares.append(square.flip(1) if mirror else square)
             masks += [objects[e.object].flip(1) if mirror else objects[e.object] for e in chosen]
             sentences += [mirrored(e.sentence) if mirror else e.sentence for e in chosen]
-        width = self.config.text.max_words if self.fixed_width else None
         return TrainingBatch(
-            *self._inputs(share, squares, sentences, width), torch.stack(masks), share.weight
+            *self._inputs(planned, squares, sentences, self.full_width), torch.stack(masks), planned.weight
         )
 
 
@@ -105,7 +103,7 @@ def mirrored(sentence: Sentence) -> Sentence:
     words = [
         _SIDE.sub(lambda side: "right" if side[0] == "left" else "left", word) for word in sentence.words
     ]
-    return sentence._replace(words=words)
+    return sentence.with_words(words)
 
 
 @dataclass
@@ -113,12 +111,12 @@ class ScoringBatches(_Batches):
     shuffle_sentences: bool = False
     """A control: each mask is asked for with a sentence drawn from anywhere in the split."""
 
-    def __getitem__(self, share: Share) -> ScoringBatch:
+    def __getitem__(self, planned: MicroBatch) -> ScoringBatch:
         squares, sentences, samples = [], [], []
-        for group in share.groups:
+        for group in planned.groups:
             scene = self.split.scene(group.image)
             image, chosen = scene.image(), [scene.expressions[position] for position in group.expressions]
-            placement = place(image.shape[:2], self.config.image_size)
+            placement = place(image.shape[:2], self.image_size)
             squares.append(square_image(image, placement))
             truths = {
                 number: torch.from_numpy(scene.mask(number) != 0) for number in {e.object for e in chosen}
@@ -126,7 +124,7 @@ class ScoringBatches(_Batches):
             samples += [Sample(scene.name, e, placement, truths[e.object]) for e in chosen]
             rng = np.random.default_rng(group.image)
             sentences += [self._any_sentence(rng) if self.shuffle_sentences else e.sentence for e in chosen]
-        return ScoringBatch(*self._inputs(share, squares, sentences), samples)
+        return ScoringBatch(*self._inputs(planned, squares, sentences), samples)
 
     def _any_sentence(self, rng: np.random.Generator) -> Sentence:
         expressions = self.split.scene(int(rng.integers(self.split.image_count))).expressions
@@ -135,16 +133,16 @@ class ScoringBatches(_Batches):
 
 @contextlib.contextmanager
 def loading(
-    batches: _Batches, shares: Iterable[Share], workers: int, device: torch.device
+    batches: _Batches, plan: Iterable[MicroBatch], workers: int, device: torch.device
 ) -> Iterator[Iterator[Any]]:
-    """The shares' batches, in order, made ahead by `workers` processes."""
+    """The plan's batches, in order, made ahead by `workers` processes."""
     if not workers:
-        yield map(batches.__getitem__, shares)
+        yield map(batches.__getitem__, plan)
         return
     loader = DataLoader(
         batches,
         batch_size=None,
-        sampler=shares,
+        sampler=plan,
         num_workers=workers,
         collate_fn=_unchanged,
         pin_memory=device.type == "cuda" and isinstance(batches, TrainingBatches),
@@ -152,14 +150,21 @@ def loading(
         # Its own, so that starting the workers takes nothing from the model's random numbers.
         generator=torch.Generator(),
     )
-    iterator = iter(loader)
-    try:
+    with contextlib.closing(_iterate(loader)) as iterator:
         yield iterator
-    except InputError as error:
-        # The loader has put the worker's traceback in front of the message.
-        raise InputError(str(error).rpartition("InputError: ")[2].strip()) from error
-    finally:
-        iterator._shutdown_workers()  # type: ignore[attr-defined]
+
+
+def _iterate(loader: DataLoader[Any]) -> Generator[Any, None, None]:
+    """A loader stops its workers when its iterator is released, and closing this generator releases it."""
+    try:
+        yield from loader
+    except BaseException as error:
+        # These frames hold the iterator too.
+        traceback.clear_frames(error.__traceback__)
+        if isinstance(error, InputError):
+            # The loader has put the worker's traceback in front of the message.
+            raise InputError(str(error).rpartition("InputError: ")[2].strip()) from error
+        raise
 
 
 def _unchanged(batch: Any) -> Any:

@@ -19,9 +19,10 @@ from refseg_fast.data import masks
 from refseg_fast.data.annotations import Source
 from refseg_fast.data.images import read_image
 from refseg_fast.data.preparation import Record, prepare
-from refseg_fast.data.records import Expression, Scene, Sentence, Split
+from refseg_fast.data.records import Expression, Scene, Split
 from refseg_fast.errors import InputError
 from refseg_fast.files import replacing
+from refseg_fast.text.parsers import Sentence, clean_text
 
 # Raise it whenever the same files would be prepared differently.
 CACHE_VERSION = 1
@@ -32,7 +33,7 @@ class StoredScene(Scene):
     def __init__(self, record: Record, upright: bool) -> None:
         self.name, self._record, self._upright = record["path"], record, upright
         self.expressions = [
-            Expression(id, text, Sentence(words, parents), object)
+            Expression(id, text, Sentence(clean_text(text), words, parents), object)
             for id, text, object, words, parents in record["expressions"]
         ]
 

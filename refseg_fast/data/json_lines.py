@@ -10,9 +10,9 @@ from typing import Any
 
 from refseg_fast.data import masks
 from refseg_fast.data.annotations import Annotation, Source
-from refseg_fast.data.parsers import clean_text
 from refseg_fast.data.records import image_key
 from refseg_fast.errors import InputError
+from refseg_fast.text.parsers import clean_text
 
 MAX_LINE = 16_000_000
 HELD_OUT = 0.1

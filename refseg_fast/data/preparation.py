@@ -11,10 +11,10 @@ from PIL import ExifTags
 from refseg_fast.data.annotations import Annotation, Source
 from refseg_fast.data.images import opened_image, read_image
 from refseg_fast.data.masks import is_empty
-from refseg_fast.data.parsers import clean_text, parse
 from refseg_fast.data.records import image_key
 from refseg_fast.errors import InputError
 from refseg_fast.terminal import progress
+from refseg_fast.text.parsers import clean_text, parse
 
 Record = dict[str, Any]
 PROBLEMS_SHOWN = 5
@@ -110,4 +110,4 @@ def _add_sentences(records: list[Record], parser: str, split: str) -> None:
             parsed[text] = sentence
             advance()
     for expression, text in zip(expressions, cleaned, strict=True):
-        expression.extend(parsed[text])
+        expression += [parsed[text].words, parsed[text].parents]

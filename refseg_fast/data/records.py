@@ -7,11 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-
-class Sentence(NamedTuple):
-    words: Sequence[str]
-    parents: Sequence[int]
-    """Each word's parent, a root's being itself. Empty if the parser makes no trees."""
+from refseg_fast.text.parsers import Sentence
 
 
 class Expression(NamedTuple):

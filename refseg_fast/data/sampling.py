@@ -19,7 +19,7 @@ class Group(NamedTuple):
     """For its augmentation."""
 
 
-class Share(NamedTuple):
+class MicroBatch(NamedTuple):
     """One process's part of a batch, for one forward pass."""
 
     groups: list[Group]
@@ -59,8 +59,10 @@ class TrainingPlan:
         positions = chosen - (np.cumsum(counts) - counts)[images]
         return np.stack([groups, images, positions], 1)[np.argsort(groups, kind="stable")]
 
-    def shares(self, steps: range, passes: int = 1, rank: int = 0, world: int = 1) -> Iterator[Share]:
-        """`passes` shares for each step. Their weights make the processes' mean gradient the batch's."""
+    def micro_batches(
+        self, steps: range, passes: int = 1, rank: int = 0, world: int = 1
+    ) -> Iterator[MicroBatch]:
+        """`passes` of them for each step. Their weights make the processes' mean gradient the batch's."""
         epoch, order = -1, np.zeros(0)
         for step in steps:
             if step // self.steps_per_epoch != epoch:
@@ -75,17 +77,17 @@ class TrainingPlan:
                     Group(int(run[0, 1]), run[:, 2].tolist(), (self.seed, epoch, int(run[0, 0])))
                     for run in runs
                 ]
-                yield Share(groups, weight)
+                yield MicroBatch(groups, weight)
 
 
-def scoring_shares(split: Split, batch_size: int) -> list[Share]:
+def scoring_plan(split: Split, batch_size: int) -> list[MicroBatch]:
     """Every expression once, with whole images in each batch."""
-    shares: list[Share] = []
+    batches: list[MicroBatch] = []
     size = 0
     for image, count in enumerate(split.expression_counts.tolist()):
-        if not shares or size + count > batch_size:
-            shares.append(Share([]))
+        if not batches or size + count > batch_size:
+            batches.append(MicroBatch([]))
             size = 0
-        shares[-1].groups.append(Group(image, list(range(count))))
+        batches[-1].groups.append(Group(image, list(range(count))))
         size += count
-    return shares
+    return batches

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from refseg_fast.data.parsers import parse_by_rules
 from refseg_fast.data.records import Expression, Scene, Split, image_key
 from refseg_fast.errors import InputError
+from refseg_fast.text.parsers import parse_by_rules
 
 SIDE = 128
 EXPRESSIONS_PER_SCENE = 8

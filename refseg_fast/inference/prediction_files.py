@@ -12,13 +12,14 @@ from PIL import Image
 
 from refseg_fast.data import masks
 from refseg_fast.data.images import FORMATS, read_image
-from refseg_fast.data.parsers import clean_text
 from refseg_fast.errors import InputError
 from refseg_fast.files import write_atomically, write_png
 from refseg_fast.inference.explain import draw_explanation
-from refseg_fast.inference.segmenter import Phrase, Segmenter
+from refseg_fast.inference.segmenter import Segmenter
 from refseg_fast.pictures.overlay import overlay
 from refseg_fast.terminal import printable, say
+from refseg_fast.text.parsers import clean_text
+from refseg_fast.text.tokenizer import Phrase
 
 OUR_ENDINGS = (".mask.png", ".overlay.png", ".explain.png", ".rle.json")
 

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,31 +14,15 @@ from torch import Tensor
 from refseg_fast import devices
 from refseg_fast.checkpoints import Checkpoint, load_checkpoint
 from refseg_fast.data.images import ImageSource, Placement, place, read_image, square_image
-from refseg_fast.data.parsers import clean_text, parse
-from refseg_fast.data.records import Sentence
-from refseg_fast.errors import InputError
-from refseg_fast.inference.logits import coarse_logits
+from refseg_fast.inference.logits import coarse_logits, explained_logits
 from refseg_fast.inference.protocols import original_logits, standard_mask
 from refseg_fast.models import Expressions
+from refseg_fast.models.registry import ModelChoice
+from refseg_fast.text.tokenizer import Phrase
 
 
 class PhraseWarning(UserWarning):
     """A phrase has words that the model does not know, or more words than it reads."""
-
-
-@dataclass(frozen=True)
-class Phrase:
-    text: str
-    sentence: Sentence
-    unknown_words: list[str]
-    cut_words: list[str]
-    """Those past the model's word limit."""
-
-    @property
-    def notes(self) -> list[str]:
-        cut = [f'"{self.text}" is cut to its first {len(self.sentence.words) - len(self.cut_words)} words']
-        unknown = [f'"{self.text}" has words that the model does not know: {", ".join(self.unknown_words)}']
-        return unknown * bool(self.unknown_words) + cut * bool(self.cut_words)
 
 
 @dataclass(frozen=True)
@@ -67,7 +52,7 @@ class Prediction:
 
 class Segmenter:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
-        self.checkpoint = checkpoint
+        self.checkpoint, self.tokenizer = checkpoint, checkpoint.tokenizer
         self.model = checkpoint.model.to(device).eval()
 
     def predict(self, image: ImageSource, texts: str | Sequence[str]) -> Prediction:
@@ -82,34 +67,31 @@ class Segmenter:
 
     def read(self, texts: str | Sequence[str]) -> list[Phrase]:
         """Parses phrases once, for `segment` to use on any number of images."""
-        texts = [texts] if isinstance(texts, str) else list(texts)
-        if not texts or not all(isinstance(text, str) for text in texts):
-            raise InputError("texts must be a string, or a list of one or more strings")
-        cleaned = [clean_text(text) for text in texts]
-        if "" in cleaned:
-            raise InputError(f"phrase {cleaned.index('') + 1} is blank: say what to segment")
-        limit, known = self.model.config.text.max_words, self.checkpoint.vocabulary.index
-        return [
-            Phrase(
-                text, s, [w for w in dict.fromkeys(s.words[:limit]) if w not in known], list(s.words[limit:])
-            )
-            for text, s in zip(texts, parse(self.checkpoint.parser, cleaned), strict=True)
-        ]
+        return self.tokenizer.read(texts)
 
-    def segment(
-        self, image: np.ndarray, phrases: Sequence[Phrase], seen: dict[str, Tensor] | None = None
-    ) -> Prediction:
-        """For a uint8 RGB array. `seen` takes the attention maps of a single phrase."""
-        config = self.model.config
-        placement = place(image.shape[:2], config.image_size)
-        tokens, parents = self.checkpoint.vocabulary.encode(
-            [p.sentence for p in phrases], config.text.max_words
-        )
-        expressions = Expressions(tokens, parents, tokens.new_zeros(len(phrases)))
+    def segment(self, image: np.ndarray, phrases: Sequence[Phrase]) -> Prediction:
+        """For a uint8 RGB array."""
+        placement, square, expressions = self._inputs(image, phrases)
+        return Prediction(phrases, coarse_logits(self.model, square, expressions).cpu(), placement)
+
+    def explain(self, image: np.ndarray, phrase: Phrase) -> tuple[Prediction, Any]:
+        """One phrase's mask, and the model's attention maps, or None if it has none."""
+        placement, square, expressions = self._inputs(image, [phrase])
+        logits = explained_logits(self.model, square, expressions)
+        return Prediction([phrase], logits.mask[:, 0].float().cpu(), placement), logits.attention
+
+    def _inputs(self, image: np.ndarray, phrases: Sequence[Phrase]) -> tuple[Placement, Tensor, Expressions]:
+        placement = place(image.shape[:2], self.model.config.image_size)
         square = square_image(image, placement).permute(2, 0, 1)[None]
-        return Prediction(phrases, coarse_logits(self.model, square, expressions, seen=seen).cpu(), placement)
+        tokens = self.tokenizer.encode([phrase.sentence for phrase in phrases])
+        return placement, square, tokens.on_images([0] * len(phrases))
 
 
-def load(path: str | Path, device: str | torch.device = "auto") -> Segmenter:
-    """Opens a run folder, or its model.safetensors alone. By default it runs on the GPU, if there is one."""
-    return Segmenter(load_checkpoint(path), devices.pick_device(device))
+def load(
+    path: str | Path, device: str | torch.device = "auto", *, model: ModelChoice | None = None
+) -> Segmenter:
+    """Opens a run folder, or its model.safetensors alone. By default it runs on the GPU, if there is one.
+
+    A model of your own needs its class as `model`: nothing that the file names is imported.
+    """
+    return Segmenter(load_checkpoint(path, model), devices.pick_device(device))

@@ -1,50 +1,99 @@
-"""What both models have in common: two stages, so that an image's work is shared by its expressions."""
+"""What every model has in common: encoders, then work per image, then work per expression."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from refseg_fast.models.backbone import Backbone
+from refseg_fast.encoders import Backbone, FeaturePyramid, TextFeatures
+from refseg_fast.errors import InputError
 from refseg_fast.models.config import ModelConfig
-from refseg_fast.models.text_encoders import TextEncoder
+from refseg_fast.models.presets import SHARED_PRESETS
 from refseg_fast.ops.formulas import widened
+from refseg_fast.settings import Settings, merged
+from refseg_fast.text.tokenizer import Expressions
 
 
-class Expressions(NamedTuple):
-    tokens: Tensor
-    """`[E,T]` vocabulary indices, padded on the right with 0."""
-    parents: Tensor
-    """`[E,T]`, each word's parent. Only LSCM reads them."""
-    image_index: Tensor
-    """`[E]`, each expression's image."""
+class Logits(NamedTuple):
+    """On the model's own grid."""
+
+    mask: Tensor
+    """`[E,1,h,w]`."""
+    auxiliary: Tensor | None = None
+    """`[E,K,h,w]`, from further heads that only the loss reads."""
+    attention: Any = None
+    """The model's own record of what it attended to, if that was asked for and it has one."""
+
+
+@dataclass
+class NoSettings:
+    """This model has no settings of its own."""
 
 
 class SegmentationModel(nn.Module):
-    config: ModelConfig
+    """A subclass sets `backbone` and `text`, and writes `image_stage` and `expression_stage`."""
+
+    head_config: ClassVar[type] = NoSettings
+    """The dataclass of its own settings, which becomes `config.head`."""
+    section: ClassVar[str] = "head"
+    """The name of those settings in flags and files."""
+    presets: ClassVar[Mapping[str, Settings]] = {}
+    """What it adds to each of the shared presets, in the form of a YAML file."""
+
     backbone: Backbone
-    text: TextEncoder
+    text: nn.Module
+
+    def __init__(self, config: ModelConfig, vocabulary_size: int, *, pretrained: bool = False) -> None:
+        super().__init__()
+        self.config = config
 
     def forward(
         self, images: Tensor, tokens: Tensor, parents: Tensor, image_index: Tensor, stride: int = 1
     ) -> Tensor:
         """From `images [I,3,S,S]`, RGB from 0 to 255, and `Expressions` to logits `[E,K,S,S]`.
 
-        The mask is the first of the K maps. The others are LSCM's per-level heads, in training mode only.
+        The mask is the first of the K maps. The others are the auxiliary heads', in training mode only.
         With a `stride`, they are that many times smaller.
         """
-        coarse = self.expression_stage(self.image_stage(images), Expressions(tokens, parents, image_index))
-        return upsample_logits(coarse, self.config.image_size // stride)
+        features = self.image_stage(self.backbone(images))
+        logits = self.expression_stage(features, self.text(tokens), Expressions(tokens, parents, image_index))
+        maps = logits.mask if logits.auxiliary is None else torch.cat([logits.mask, logits.auxiliary], 1)
+        return upsample_logits(maps, self.config.image_size // stride)
 
-    def image_stage(self, images: Tensor) -> list[Tensor]:
-        """Everything that does not see the text."""
-        raise NotImplementedError
+    def image_stage(self, pyramid: FeaturePyramid) -> Any:
+        """The head's work that does not see the text. The result goes to `expression_stage` as it is."""
+        raise NotImplementedError(f"{type(self).__name__} needs an image_stage")
 
     def expression_stage(
-        self, features: list[Tensor], expressions: Expressions, seen: dict[str, Tensor] | None = None
-    ) -> Tensor:
-        """Logits on the model's own grid. The attention maps are put in `seen`, if it is given."""
-        raise NotImplementedError
+        self, features: Any, text: TextFeatures, expressions: Expressions, explain: bool = False
+    ) -> Logits:
+        """The rest of the head. With `explain`, the result may hold attention maps."""
+        raise NotImplementedError(f"{type(self).__name__} needs an expression_stage")
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
+
+    @classmethod
+    def preset(cls, name: str, dataset: str | None = None) -> Settings:
+        """The defaults of a run, the recipe among them."""
+        if name not in SHARED_PRESETS and name not in cls.presets:
+            names = ", ".join({**SHARED_PRESETS, **cls.presets})
+            raise InputError(f"{cls.__name__} has no preset {name!r}: choose from {names}")
+        return merged(SHARED_PRESETS.get(name, {}), cls.presets.get(name, {}))
+
+    @classmethod
+    def reads_trees(cls, config: ModelConfig) -> bool:
+        """Whether it uses `parents`, for which real data needs spaCy's parser."""
+        return False
+
+    @classmethod
+    def operator_calls(cls, config: ModelConfig, like: Tensor) -> dict[str, tuple[Tensor, ...]]:
+        """Typical inputs of its main operators, of the type and device of `like`, to report their backend."""
+        return {}
 
 
 def upsample_logits(coarse: Tensor, size: int) -> Tensor:

@@ -17,7 +17,7 @@ def _attributes(*names: str) -> _ReadSettings:
 
 
 def _vlt_settings(model: Any) -> dict[str, Any]:
-    config, layers = model.config, model.config.vlt
+    config, layers = model.config, model.config.head
     grid = config.image_size // layers.stride
     return {
         "image_size": config.image_size,
@@ -30,7 +30,8 @@ def _vlt_settings(model: Any) -> dict[str, Any]:
 
 def _lscm_settings(model: Any) -> dict[str, Any]:
     size = model.config.image_size
-    return {"image_size": size, "coordinates": lscm.coordinates(size // model.config.lscm.stride)}
+    coordinates = lscm.coordinates(size // model.config.head.stride)
+    return {"image_size": size, "coordinates": coordinates, "length": model.levels[0].length}
 
 
 # From the name of a fast class to its reference form, and how to read that form's settings.
@@ -39,7 +40,7 @@ _FORMS: dict[str, tuple[type[nn.Module], _ReadSettings]] = {
     "TinyNetwork": (backbone.TinyNetwork, _attributes()),
     "Backbone": (backbone.Backbone, _attributes("levels", "frozen")),
     "GRUEncoder": (text.GRUEncoder, _attributes()),
-    "LSTMEncoder": (text.LSTMEncoder, _attributes("length")),
+    "LSTMEncoder": (text.LSTMEncoder, _attributes()),
     "QueryGeneration": (vlt.QueryGeneration, _attributes()),
     "QueryBalance": (vlt.QueryBalance, _attributes()),
     "MaskDecoder": (vlt.MaskDecoder, _attributes()),

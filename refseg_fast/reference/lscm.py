@@ -185,6 +185,7 @@ class LSCM(nn.Module):
     level_heads: nn.ModuleList
     coordinates: Tensor
     image_size: int
+    length: float
 
     def forward(
         self,
@@ -196,7 +197,8 @@ class LSCM(nn.Module):
     ) -> Tensor:
         """Without `image_index`, images and expressions pair up."""
         word_mask = tokens != 0
-        words, sentence = self.text(tokens, word_mask)  # Q and L
+        words, sentence = self.text(tokens, word_mask)
+        words, sentence = (F.normalize(x, dim=-1, eps=1e-6) * self.length for x in (words, sentence))  # Q, L
         outputs = [
             level(features, self.coordinates, words, sentence, parents, word_mask)
             for level, features in zip(self.levels, self.backbone(images, image_index), strict=True)

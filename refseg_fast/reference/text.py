@@ -1,7 +1,6 @@
 """The papers' text encoders: from tokens `[E,T]` to words `[E,T,C]` and sentences `[E,C]`."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -34,11 +33,8 @@ class LSTMEncoder(nn.Module):
 
     embedding: nn.Embedding
     lstm: nn.LSTM
-    length: float
 
     def forward(self, tokens: Tensor, word_mask: Tensor) -> tuple[Tensor, Tensor]:
         with _full_precision(tokens):
             words, _ = self.lstm(self.embedding(tokens))
-        sentence = torch.where(word_mask[:, :, None], words, -torch.inf).amax(1)
-        words, sentence = F.normalize(words, dim=-1, eps=1e-6), F.normalize(sentence, dim=-1, eps=1e-6)
-        return words * self.length, sentence * self.length
+        return words, torch.where(word_mask[:, :, None], words, -torch.inf).amax(1)

@@ -13,7 +13,7 @@ from refseg_fast.checkpoints import Checkpoint
 from refseg_fast.data.batches import Sample, ScoringBatch, ScoringBatches, loading
 from refseg_fast.data.masks import read_mask_file
 from refseg_fast.data.records import Split
-from refseg_fast.data.sampling import scoring_shares
+from refseg_fast.data.sampling import scoring_plan
 from refseg_fast.errors import InputError
 from refseg_fast.inference.logits import DEFAULT_BATCH_SIZE, coarse_logits
 from refseg_fast.inference.protocols import protocol_masks
@@ -46,14 +46,14 @@ def score_model(
     """In the split's order, on every process."""
     model, was_training = checkpoint.model, checkpoint.model.training
     rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    shares = scoring_shares(split, batch_size)
-    shares = shares[len(shares) * rank // world : len(shares) * (rank + 1) // world]
-    batches = ScoringBatches(split, checkpoint.vocabulary, model.config, shuffle_sentences)
+    plan = scoring_plan(split, batch_size)
+    plan = plan[len(plan) * rank // world : len(plan) * (rank + 1) // world]
+    batches = ScoringBatches(split, checkpoint.tokenizer, model.config.image_size, shuffle_sentences)
     results = []
     model.eval()
     with (
-        loading(batches, shares, workers, model.backbone.mean.device) as loaded,
-        progress(f"Scoring {split.name}", len(shares)) as advance,
+        loading(batches, plan, workers, model.device) as loaded,
+        progress(f"Scoring {split.name}", len(plan)) as advance,
     ):
         for batch in loaded:
             for sample, mask in predicted_masks(

@@ -14,7 +14,6 @@ import yaml
 
 from refseg_fast import devices
 from refseg_fast.checkpoints import Checkpoint, load_checkpoint, model_file
-from refseg_fast.data import parsers
 from refseg_fast.data.datasets import DataConfig, open_split
 from refseg_fast.data.records import Split
 from refseg_fast.errors import InputError
@@ -23,6 +22,7 @@ from refseg_fast.scoring.evaluation import score_masks, score_model
 from refseg_fast.scoring.published import published
 from refseg_fast.scoring.scores import Result, describe, summarize
 from refseg_fast.terminal import is_first_process, say
+from refseg_fast.text import parsers
 
 
 def evaluate(arguments: argparse.Namespace) -> None:
@@ -33,12 +33,13 @@ def evaluate(arguments: argparse.Namespace) -> None:
     data = _data_config(arguments, checkpoint)
     # All are opened first, so that a wrong name shows at once.
     splits = [
-        open_split(data, name, checkpoint.parser if checkpoint else parsers.RULES) for name in arguments.split
+        open_split(data, name, checkpoint.tokenizer.parser if checkpoint else parsers.RULES)
+        for name in arguments.split
     ]
     lines = []
     with _process_device(arguments.device) as device:
         for split in splits:
-            say(split.report(checkpoint.model.config.text.max_words if checkpoint else None))
+            say(split.report(checkpoint.tokenizer.max_words if checkpoint else None))
             if checkpoint:
                 results, details = _run_model(checkpoint, split, device, arguments)
             else:

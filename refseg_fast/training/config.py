@@ -1,13 +1,16 @@
 """Everything that a training run can be told."""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, fields
 from typing import Literal
+
+import yaml
 
 from refseg_fast.data.datasets import DataConfig
 from refseg_fast.errors import InputError
-from refseg_fast.models import ModelConfig, model_preset
-from refseg_fast.models.presets import Preset
-from refseg_fast.training.recipes import Recipe, recipe_preset
+from refseg_fast.models import ModelConfig, SegmentationModel
+from refseg_fast.models.registry import MODELS
+from refseg_fast.settings import Settings, from_settings, require_at_least
+from refseg_fast.training.recipe import Recipe
 
 # What may differ when a run resumes.
 FREE_ON_RESUME = (
@@ -28,7 +31,7 @@ class RunConfig:
     """The run.
 
     Attributes:
-        preset: The source of every default: tiny without --data, and small with it.
+        preset: The source of every default: tiny, small or paper. It is tiny without --data, else small.
         out: The run folder. By default a new one under runs/.
         epochs: The schedule's length, in place of the recipe's.
         max_steps: Stops at this step. A run stopped early can be resumed with a larger number.
@@ -45,7 +48,7 @@ class RunConfig:
         save_minutes: The longest time between two saves of the state.
     """
 
-    preset: Preset = "tiny"
+    preset: str = "tiny"
     out: str | None = None
     epochs: int | None = None
     max_steps: int | None = None
@@ -61,39 +64,51 @@ class RunConfig:
     compile: bool = False
     save_minutes: float = 10.0
 
-
-@dataclass(kw_only=True)
-class TrainConfig(ModelConfig, DataConfig, RunConfig):
-    """A training run."""
-
-    recipe: Recipe = field(default_factory=Recipe)
-
     def __post_init__(self) -> None:
-        super().__post_init__()
-        for name, least in {
-            "epochs": 1,
-            "max_steps": 1,
-            "accumulate": 1,
-            "seed": 0,
-            "workers": 0,
-            "save_minutes": 0,
-        }.items():
-            if getattr(self, name) is not None and getattr(self, name) < least:
-                raise InputError(f"{name} must be at least {least}, not {getattr(self, name)}")
+        require_at_least(1, self, "", "epochs", "max_steps", "accumulate")
+        require_at_least(0, self, "", "seed", "workers")
+        if self.save_minutes < 0:
+            raise InputError(f"save_minutes must be at least 0, not {self.save_minutes}")
+
+
+@dataclass
+class TrainConfig:
+    """In flags and files, the settings of the first three parts lie side by side."""
+
+    run: RunConfig
+    data: DataConfig
+    model: ModelConfig
+    recipe: Recipe
+
+    @classmethod
+    def from_settings(cls, architecture: type[SegmentationModel], settings: Settings) -> "TrainConfig":
+        run, data = (
+            {field.name: settings[field.name] for field in fields(part) if field.name in settings}
+            for part in (RunConfig, DataConfig)
+        )
+        config = cls(
+            from_settings(RunConfig, run),
+            from_settings(DataConfig, data),
+            ModelConfig.from_settings(architecture, settings),
+            from_settings(Recipe, settings.get("recipe", {}), "recipe."),
+        )
+        for key in sorted(settings.keys() - config.settings().keys()):
+            if owners := [name for name, other in MODELS.items() if other.section == key]:
+                raise InputError(
+                    f"the {key}.* settings are not those of the model {config.model.model}: "
+                    f"leave them out, or pass --model {owners[0]}"
+                )
+            raise InputError(f"there is no setting {key}: choose from {', '.join(config.settings())}")
+        return config
+
+    def settings(self) -> Settings:
+        return asdict(self.run) | asdict(self.data) | self.model.settings() | {"recipe": asdict(self.recipe)}
+
+    def yaml(self, **changes: object) -> str:
+        return yaml.safe_dump(self.settings() | changes, sort_keys=False, allow_unicode=True)
 
     def schedule_length(self, steps_per_epoch: int) -> int:
         """Stopping early does not shorten the schedule, so such a run is the start of the whole one."""
-        if self.epochs is not None:
-            return self.epochs * steps_per_epoch
-        return max(self.recipe.epochs * steps_per_epoch, self.recipe.min_steps, self.max_steps or 1)
-
-
-def preset_config(model: Literal["vlt", "lscm"], preset: Preset, dataset: str | None = None) -> TrainConfig:
-    config = TrainConfig(
-        **vars(model_preset(model, preset)), preset=preset, recipe=recipe_preset(model, preset)
-    )
-    if preset == "paper" and model == "vlt" and (dataset or "").lower() == "refcocog":
-        config.text.max_words = 20
-    if preset == "paper" and model == "lscm":
-        config.max_steps = 700_000
-    return config
+        if self.run.epochs is not None:
+            return self.run.epochs * steps_per_epoch
+        return max(self.recipe.epochs * steps_per_epoch, self.recipe.min_steps, self.run.max_steps or 1)

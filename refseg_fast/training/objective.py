@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from refseg_fast.training.recipes import Recipe
+from refseg_fast.training.recipe import Recipe
 
 
 def summed_loss(logits: Tensor, masks: Tensor, recipe: Recipe) -> Tensor:
@@ -23,10 +23,9 @@ def summed_loss(logits: Tensor, masks: Tensor, recipe: Recipe) -> Tensor:
             probabilities.sum((2, 3)) + targets[:, :1].sum((2, 3)),
         )
         losses = losses + recipe.dice * (1 - (2 * overlap + 1) / (total + 1))
-    level_heads = logits.shape[1] - 1
-    return (1 - level_heads * recipe.level_weight) * losses[:, 0].sum() + recipe.level_weight * losses[
-        :, 1:
-    ].sum()
+    mask, auxiliary = losses[:, 0], losses[:, 1:]
+    mask_weight = 1 - auxiliary.shape[1] * recipe.level_weight
+    return mask_weight * mask.sum() + recipe.level_weight * auxiliary.sum()
 
 
 def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:

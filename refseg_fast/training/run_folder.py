@@ -1,6 +1,5 @@
 """A run's files. Each is replaced whole, and the state is one file, so a run can be killed at any moment."""
 
-import dataclasses
 import itertools
 import json
 from pathlib import Path
@@ -8,7 +7,6 @@ from typing import Any
 
 import safetensors
 import torch
-import yaml
 
 from refseg_fast.checkpoints import MODEL_FILE, Checkpoint, read_description, save_checkpoint
 from refseg_fast.errors import InputError
@@ -17,6 +15,11 @@ from refseg_fast.training.config import TrainConfig
 
 RUNS = Path("runs")
 STATE_FILE = "state.safetensors"
+
+
+def _folder_prefix(model: str) -> str:
+    """A class's own name serves for a model of the user's."""
+    return model.rpartition(".")[2]
 
 
 class RunFolder:
@@ -34,22 +37,24 @@ class RunFolder:
     @classmethod
     def create(cls, config: TrainConfig) -> "RunFolder":
         """Claims the folder by creating its config.yaml, so that two runs cannot both take it."""
-        cls.check_free(config.out)
-        name = f"{config.model}-{config.preset}"
+        cls.check_free(config.run.out)
+        name = f"{_folder_prefix(config.model.model)}-{config.run.preset}"
         numbered = (RUNS / (f"{name}-{number}" if number > 1 else name) for number in itertools.count(1))
-        for path in [Path(config.out)] if config.out else numbered:
+        for path in [Path(config.run.out)] if config.run.out else numbered:
             try:
-                path.mkdir(parents=True, exist_ok=bool(config.out))
+                path.mkdir(parents=True, exist_ok=bool(config.run.out))
                 (path / "config.yaml").touch(exist_ok=False)
             except FileExistsError:
                 continue
             return cls(path)
-        raise InputError(f"another run has just taken {config.out}: choose another --out")
+        raise InputError(f"another run has just taken {config.run.out}: choose another --out")
 
     @classmethod
     def to_resume(cls, out: str | None, model: str | None, preset: str | None) -> "RunFolder":
         states = list(
-            Path(out).glob(STATE_FILE) if out else RUNS.glob(f"{model or '*'}-{preset or ''}*/{STATE_FILE}")
+            Path(out).glob(STATE_FILE)
+            if out
+            else RUNS.glob(f"{_folder_prefix(model or '*')}-{preset or ''}*/{STATE_FILE}")
         )
         if not states and out and Path(out, "config.yaml").exists():
             raise InputError(
@@ -61,15 +66,9 @@ class RunFolder:
             )
         return cls(max(states, key=lambda state: state.stat().st_mtime_ns).parent)
 
-    def stored_config(self) -> dict[str, Any]:
-        return read_description(self.state_file)["state"]["config"]
-
     def write_config(self, config: TrainConfig) -> None:
         """Without the folder's name, so that the file can start another run."""
-        settings = dataclasses.asdict(config) | {"out": None, "resume": False}
-        write_atomically(
-            self.path / "config.yaml", yaml.safe_dump(settings, sort_keys=False, allow_unicode=True)
-        )
+        write_atomically(self.path / "config.yaml", config.yaml(out=None, resume=False))
         # A killed run may have left one.
         for partial in self.path.glob(".*.partial"):
             partial.unlink()

@@ -7,7 +7,7 @@ import numpy as np
 from refseg_fast.checkpoints import Checkpoint
 from refseg_fast.data.batches import ScoringBatches
 from refseg_fast.data.records import Split
-from refseg_fast.data.sampling import Group, Share
+from refseg_fast.data.sampling import Group, MicroBatch
 from refseg_fast.pictures.figures import figure, show
 from refseg_fast.pictures.overlay import overlay
 from refseg_fast.scoring.evaluation import predicted_masks
@@ -25,9 +25,8 @@ def draw_samples(path: Path, split: Split, checkpoint: Checkpoint | None = None)
             expression = scene.expressions[0]
             mask, title = scene.mask(expression.object), f"“{expression.text}”"
             if checkpoint:
-                batch = ScoringBatches(split, checkpoint.vocabulary, checkpoint.model.config)[
-                    Share([Group(index, [0])])
-                ]
+                batches = ScoringBatches(split, checkpoint.tokenizer, checkpoint.model.config.image_size)
+                batch = batches[MicroBatch([Group(index, [0])])]
                 ((sample, predicted),) = predicted_masks(checkpoint.model, batch)
                 mask = predicted.cpu().numpy()
                 title += f" IoU={compare(scene.name, expression, predicted, sample.truth).iou:.2f}"

@@ -4,68 +4,72 @@ import numpy as np
 import torch
 
 from refseg_fast.checkpoints import Checkpoint, load_checkpoint, read_description
-from refseg_fast.data import parsers
 from refseg_fast.data.records import Split
-from refseg_fast.data.vocabulary import Vocabulary
-from refseg_fast.data.word_vectors import read_vectors
+from refseg_fast.encoders.network import misfit_weights
 from refseg_fast.errors import InputError
 from refseg_fast.models import SegmentationModel, build_model
-from refseg_fast.models.backbone import misfit_weights
 from refseg_fast.terminal import say
+from refseg_fast.text import parsers
+from refseg_fast.text.tokenizer import Tokenizer
+from refseg_fast.text.vocabulary import WordVocabulary
+from refseg_fast.text.word_vectors import read_vectors
 from refseg_fast.training.config import TrainConfig
 
 EMBEDDING = "text.embedding.weight"
 
 
 def choose_parser(config: TrainConfig) -> str:
-    if config.init:
-        return read_description(config.init)["parser"]
-    if config.data is None:
+    if config.run.init:
+        return read_description(config.run.init)["parser"]
+    if config.data.data is None:
         return parsers.RULES
-    return parsers.TREES if config.model == "lscm" and config.lscm.context else parsers.TOKENS
+    return parsers.TREES if config.model.architecture.reads_trees(config.model) else parsers.TOKENS
 
 
 def starting_point(config: TrainConfig, split: Split, parser: str) -> Checkpoint:
-    initial = load_checkpoint(config.init) if config.init else None
-    known = initial.vocabulary.words if initial else []
-    new_words = [word for word in split.words if not initial or word not in initial.vocabulary.index]
+    text, init = config.model.text, config.run.init
+    initial = load_checkpoint(init, config.model.architecture) if init else None
+    known = initial.tokenizer.stored()["vocabulary"] if initial else []
+    new_words = [word for word in split.words if not initial or word not in initial.tokenizer.vocabulary]
     vectors: dict[str, np.ndarray] = {}
-    if config.text.vectors != "random" and new_words:
-        vectors = read_vectors(config.text.vectors, split.words, 0 if initial else config.text.common_words)
-        config.text.dimensions = len(next(iter(vectors.values())))
+    if text.vectors != "random" and new_words:
+        vectors = read_vectors(text.vectors, split.words, 0 if initial else text.common_words)
+        text.dimensions = len(next(iter(vectors.values())))
         found = sum(word in vectors for word in split.words)
         say(
-            f"Vectors   {config.text.vectors} has {found:,} of the {len(split.words):,} words "
+            f"Vectors   {text.vectors} has {found:,} of the {len(split.words):,} words "
             f"({found / len(split.words):.1%})"
         )
-    vocabulary = Vocabulary([*known, *new_words, *vectors])
+    vocabulary = WordVocabulary([*known, *new_words, *vectors])
 
-    torch.manual_seed(config.seed)
-    model = build_model(config, len(vocabulary), pretrained=initial is None)
-    embedding = model.text.embedding.weight.detach()
+    torch.manual_seed(config.run.seed)
+    model = build_model(config.model, len(vocabulary), pretrained=initial is None)
     if vectors:
+        if EMBEDDING not in model.state_dict():
+            raise InputError("this model's text encoder takes no word vectors: pass --text.vectors random")
+        embedding = model.state_dict()[EMBEDDING]
         table = torch.from_numpy(np.stack(list(vectors.values())))
         # Words without a vector start at random, at the others' scale.
         embedding.mul_(table.std())
         embedding[[vocabulary.index[word] for word in vectors]] = table
     images = split.image_keys
     if initial:
-        _take_weights(model, initial.model, str(config.init))
+        _take_weights(model, initial.model, str(init))
         images = np.concatenate([initial.training_images, images])
-        say(f"Init      {config.init}: {len(known):,} known words, {len(new_words):,} new")
+        say(f"Init      {init}: {len(known):,} known words, {len(new_words):,} new")
     training = {
-        "preset": config.preset,
+        "preset": config.run.preset,
         "dataset": split.dataset,
         "partition": split.partition,
-        "seed": config.seed,
+        "seed": config.run.seed,
     }
-    return Checkpoint(model, vocabulary, parser, np.unique(images), training)
+    return Checkpoint(model, Tokenizer(parser, vocabulary, text.max_words), np.unique(images), training)
 
 
 def _take_weights(model: SegmentationModel, source: SegmentationModel, name: str) -> None:
     weights, wanted = source.state_dict(), model.state_dict()
-    known = weights[EMBEDDING]
-    if known.shape[1] == wanted[EMBEDDING].shape[1]:
+    known = weights.get(EMBEDDING)
+    if known is not None and known.shape[1] == wanted[EMBEDDING].shape[1]:
         weights[EMBEDDING] = torch.cat([known, wanted[EMBEDDING][len(known) :]])
     if misfits := misfit_weights(weights, wanted):
         raise InputError(

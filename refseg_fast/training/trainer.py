@@ -1,8 +1,8 @@
 """The training loop."""
 
 import contextlib
-import dataclasses
 import signal
+import threading
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from refseg_fast import devices
 from refseg_fast.checkpoints import Checkpoint
-from refseg_fast.data.batches import TrainingBatch, TrainingBatches, loading
+from refseg_fast.data.batches import TrainingBatches, loading
 from refseg_fast.data.records import Split, image_key
 from refseg_fast.data.sampling import TrainingPlan
 from refseg_fast.errors import InputError
@@ -24,8 +24,9 @@ from refseg_fast.scoring.scores import describe, summarize
 from refseg_fast.terminal import progress, say
 from refseg_fast.training.config import TrainConfig
 from refseg_fast.training.curves import Curves
-from refseg_fast.training.objective import build_optimizer, summed_loss
+from refseg_fast.training.objective import build_optimizer
 from refseg_fast.training.run_folder import RunFolder
+from refseg_fast.training.step import TrainingStep
 
 # More than this in one pass gains no speed, and at the papers' sizes needs too much memory.
 LARGEST_PAPER_PASS = {"cpu": 8, "cuda": 32}
@@ -47,14 +48,16 @@ class Trainer:
         self.val, self.folder, self.device = val, folder, accelerator.device
         recipe = config.recipe
         self.plan = TrainingPlan(
-            train, recipe.batch_size, recipe.expressions_per_image, recipe.one_per_object, config.seed
+            train, recipe.batch_size, recipe.expressions_per_image, recipe.one_per_object, config.run.seed
         )
         self.length = config.schedule_length(self.plan.steps_per_epoch)
-        self.last_step = min(self.length, config.max_steps or self.length)
+        self.last_step = min(self.length, config.run.max_steps or self.length)
         per_process = -(-recipe.batch_size // accelerator.num_processes)
-        largest = LARGEST_PAPER_PASS[self.device.type] if config.preset == "paper" else per_process
-        self.passes = min(config.accumulate or -(-per_process // largest), per_process)
-        self.workers = devices.default_workers(self.device) if config.workers is None else config.workers
+        largest = LARGEST_PAPER_PASS[self.device.type] if config.run.preset == "paper" else per_process
+        self.passes = min(config.run.accumulate or -(-per_process // largest), per_process)
+        self.workers = (
+            devices.default_workers(self.device) if config.run.workers is None else config.run.workers
+        )
 
         model = checkpoint.model.to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         optimizer = build_optimizer(model, recipe)
@@ -62,41 +65,42 @@ class Trainer:
         self.data_key = image_key(
             train.image_keys.tobytes() + train.expression_objects.tobytes() + train.word_counts.tobytes()
         )
-        if config.resume:
+        if config.run.resume:
             self._restore(optimizer)
-        self.model, self.optimizer = accelerator.prepare(model, optimizer)
-        if config.compile:
-            # A CUDA graph's next replay would overwrite the gradients that accumulation keeps.
-            graphs = self.device.type == "cuda" and self.passes == 1
-            self.model = torch.compile(self.model, dynamic=True, mode="reduce-overhead" if graphs else None)
+        self.take_step = TrainingStep(config, accelerator, model, optimizer, self.passes)
         self.saved_step = self.step
 
     def run(self) -> int:
         """Trains to the last step. Returns the signal that stopped it early, or 0."""
         config, accelerator = self.config, self.accelerator
         steps = range(self.step, self.last_step)
-        shares = self.plan.shares(steps, self.passes, accelerator.process_index, accelerator.num_processes)
+        planned = self.plan.micro_batches(
+            steps, self.passes, accelerator.process_index, accelerator.num_processes
+        )
         batches = TrainingBatches(
-            self.plan.split, self.checkpoint.vocabulary, config, config.recipe.augment, config.compile
+            self.plan.split,
+            self.checkpoint.tokenizer,
+            config.model.image_size,
+            config.recipe.augment,
+            config.run.compile,
         )
         with (
             _catching_stop_signals() as signals,
-            loading(batches, shares, self.workers, self.device) as loaded,
+            loading(batches, planned, self.workers, self.device) as loaded,
             Curves(self.folder.path if accelerator.is_main_process else None, self.step) as curves,
             progress("Training", self.last_step, self.step) as advance,
         ):
             self._save()
             losses, checked_at = [], time.monotonic()
             for _ in steps:
-                losses.append(self._take_step(loaded))
-                validates = self.step == self.last_step or self._validation_number(
-                    self.step
-                ) > self._validation_number(self.step - 1)
+                learning_rate = config.recipe.learning_rate_at(self.step, self.length)
+                losses.append(self.take_step(self.step, learning_rate, loaded))
+                self.step += 1
+                validates = self._validation_is_due()
                 if not validates and self.step % STEPS_BETWEEN_CHECKS[self.device.type]:
                     continue
                 loss, stop, save_is_due = self._agree(torch.stack(losses).mean(), signals)
                 speed = len(losses) * config.recipe.batch_size / (time.monotonic() - checked_at)
-                learning_rate = self.optimizer.param_groups[0]["lr"]
                 advance(len(losses), curves.add_steps(self.step, len(losses), loss, speed, learning_rate))
                 if validates:
                     self._validate(curves)
@@ -107,41 +111,14 @@ class Trainer:
                 losses, checked_at = [], time.monotonic()
         return 0
 
-    def _validation_number(self, step: int) -> int:
-        return step * self.config.recipe.validations // self.length
-
-    def _take_step(self, loaded: Iterator[TrainingBatch]) -> Tensor:
-        recipe, accelerator = self.config.recipe, self.accelerator
-        # Seeded by the step, dropout needs no stored state to resume.
-        seeds = np.random.SeedSequence([self.config.seed, self.step, accelerator.process_index])
-        generator = torch.cuda if self.device.type == "cuda" else torch.default_generator
-        generator.manual_seed(int(seeds.generate_state(1)[0]))
-        for group in self.optimizer.param_groups:
-            group["lr"] = recipe.learning_rate_at(self.step, self.length)
-        self.optimizer.zero_grad()
-        total = torch.zeros((), device=self.device)
-        for number in range(1, self.passes + 1):
-            batch = next(loaded)
-            images, masks, *expressions = (
-                tensor.to(self.device, non_blocking=True)
-                for tensor in (batch.images, batch.masks, *batch.expressions)
-            )
-            with accelerator.no_sync(self.model) if number < self.passes else contextlib.nullcontext():
-                loss = (
-                    summed_loss(self.model(images, *expressions, recipe.loss_stride), masks, recipe)
-                    * batch.weight
-                )
-                accelerator.backward(loss)
-            total += loss.detach()
-        if recipe.clip_norm:
-            accelerator.clip_grad_norm_(self.model.parameters(), recipe.clip_norm)
-        self.optimizer.step()
-        self.step += 1
-        return total
+    def _validation_is_due(self) -> bool:
+        count = self.config.recipe.validations
+        before, now = ((step * count) // self.length for step in (self.step - 1, self.step))
+        return now > before or self.step == self.last_step
 
     def _agree(self, loss: Tensor, signals: list[int]) -> tuple[float, int, bool]:
         """The global loss, a stop signal that any process got, and whether any timer asks for a save."""
-        due = time.monotonic() - self.saved_at >= 60 * self.config.save_minutes
+        due = time.monotonic() - self.saved_at >= 60 * self.config.run.save_minutes
         flags = loss.new_tensor([signal.SIGINT in signals, signal.SIGTERM in signals, due])
         mean_loss, interrupted, terminated, due = self.accelerator.reduce(
             torch.cat([loss[None], flags]), "mean"
@@ -184,11 +161,11 @@ class Trainer:
             scaler = self.accelerator.scaler
             self.checkpoint.training["step"] = self.step
             state = {
-                "config": dataclasses.asdict(self.config),
+                "config": self.config.settings(),
                 "data": self.data_key,
                 "scaler": scaler and scaler.state_dict(),
             }
-            self.folder.save_state(self.checkpoint, self.optimizer, state)
+            self.folder.save_state(self.checkpoint, self.take_step.optimizer, state)
         self.saved_step, self.saved_at = self.step, time.monotonic()
 
     def _restore(self, optimizer: torch.optim.Optimizer) -> None:
@@ -211,7 +188,9 @@ def _catching_stop_signals() -> Iterator[list[int]]:
     def catch(number: int, _: Any) -> None:
         caught.append(number)
 
-    previous = {number: signal.signal(number, catch) for number in (signal.SIGINT, signal.SIGTERM)}
+    # Only the main thread may handle signals.
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, catch) for number in numbers}
     try:
         yield caught
     finally:

@@ -1,4 +1,5 @@
 import collections
+import multiprocessing
 
 import numpy as np
 import pytest
@@ -6,13 +7,14 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from refseg_fast.data import parsers
-from refseg_fast.data.batches import TrainingBatches, can_be_mirrored
+from refseg_fast.data.batches import TrainingBatches, can_be_mirrored, loading
 from refseg_fast.data.records import Expression, Split
-from refseg_fast.data.sampling import Group, Share, TrainingPlan
+from refseg_fast.data.sampling import Group, MicroBatch, TrainingPlan
 from refseg_fast.data.shapes import COLOURS, shapes_split
-from refseg_fast.data.vocabulary import Vocabulary
-from refseg_fast.models import model_preset
+from refseg_fast.errors import InputError
+from refseg_fast.text import parsers
+from refseg_fast.text.tokenizer import Tokenizer
+from refseg_fast.text.vocabulary import WordVocabulary
 
 
 def split_of(images):
@@ -43,16 +45,16 @@ def test_an_epoch_draws_everything_once_over_all_processes(
     plan = TrainingPlan(split_of(images), batch_size, cap, one_per_object, seed=1)
     drawn = collections.Counter()
     for step in range(plan.steps_per_epoch, 2 * plan.steps_per_epoch):
-        shares = [
-            share
+        planned = [
+            part
             for rank in range(world)
-            for share in plan.shares(range(step, step + 1), passes, rank, world)
+            for part in plan.micro_batches(range(step, step + 1), passes, rank, world)
         ]
-        assert len(shares) == passes * world
-        assert all(share.groups and max(len(g.expressions) for g in share.groups) <= cap for share in shares)
-        assert sum(s.weight * len(g.expressions) for s in shares for g in s.groups) == pytest.approx(world)
+        assert len(planned) == passes * world
+        assert all(part.groups and max(len(g.expressions) for g in part.groups) <= cap for part in planned)
+        assert sum(s.weight * len(g.expressions) for s in planned for g in s.groups) == pytest.approx(world)
         for image, position in (
-            (g.image, p) for s in shares if s.weight for g in s.groups for p in g.expressions
+            (g.image, p) for s in planned if s.weight for g in s.groups for p in g.expressions
         ):
             objects = np.repeat(range(len(images[image])), images[image])
             drawn[image, objects[position] if one_per_object else position] += 1
@@ -62,10 +64,10 @@ def test_an_epoch_draws_everything_once_over_all_processes(
 
 def test_augmentation_keeps_image_mask_and_words_together():
     split = shapes_split("train")
-    vocabulary = Vocabulary(split.words)
-    batches, flips = TrainingBatches(split, vocabulary, model_preset("vlt", "tiny"), augment=True), 0
+    vocabulary = WordVocabulary(split.words)
+    batches, flips = TrainingBatches(split, Tokenizer(parsers.RULES, vocabulary, 20), 64, augment=True), 0
     for index in range(40):
-        scene, batch = split.scene(index), batches[Share([Group(index, list(range(8)), (index,))])]
+        scene, batch = split.scene(index), batches[MicroBatch([Group(index, list(range(8)), (index,))])]
         for expression, tokens, mask in zip(
             scene.expressions, batch.expressions.tokens, batch.masks, strict=True
         ):
@@ -87,6 +89,19 @@ def test_only_known_sides_are_mirrored(text, expected):
     assert can_be_mirrored([Expression("", text, parsers.parse_by_rules(text), 0)]) == expected
 
 
-def test_encoding_cuts_words_and_their_edges():
-    tokens, parents = Vocabulary(["a", "b"]).encode([(["a", "x", "b"], [2, 0, 2]), (["b"], [0])], max_words=2)
-    assert (tokens.tolist(), parents.tolist()) == ([[2, 1], [3, 0]], [[-1, 0], [0, -1]])
+class Broken(TrainingBatches):
+    def __getitem__(self, planned):
+        raise InputError("photo.jpg is missing")
+
+
+@pytest.mark.parametrize("kind", [TrainingBatches, Broken])
+def test_loading_processes_end_with_their_block(kind):
+    batches = kind(shapes_split("val"), Tokenizer(parsers.RULES, WordVocabulary([]), 20), 32)
+    plan, before = [MicroBatch([Group(0, [0])])] * 9, set(multiprocessing.active_children())
+    with pytest.raises(InputError, match=r"^photo\.jpg is missing$|^stop$") as caught:  # noqa: SIM117
+        with loading(batches, plan, 1, torch.device("cpu")) as loaded:
+            next(loaded)
+            assert set(multiprocessing.active_children()) > before
+            raise InputError("stop")
+    assert (str(caught.value) == "stop") == (kind is TrainingBatches)
+    assert set(multiprocessing.active_children()) <= before

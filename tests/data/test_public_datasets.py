@@ -8,9 +8,10 @@ from PIL import Image
 from pycocotools import mask as coco
 from pycocotools.coco import COCO
 
-from refseg_fast.data import cache, parsers
+from refseg_fast.data import cache
 from refseg_fast.data.datasets import DataConfig, open_split
 from refseg_fast.errors import InputError
+from refseg_fast.text import parsers
 from tests.datasets import box, write_refer
 
 SQUARE = [box(2, 2, 12, 12)]

@@ -5,8 +5,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from refseg_fast.data.parsers import parse_by_rules
 from refseg_fast.data.shapes import ANY_SHAPE, KINDS, PLACES, SIDE, ShapeScene, shapes_split
+from refseg_fast.text.parsers import parse_by_rules
 
 
 def fitting(figures, phrase):

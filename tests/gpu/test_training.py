@@ -5,20 +5,22 @@ import torch
 
 from refseg_fast import ops
 from refseg_fast.data.batches import TrainingBatches
-from refseg_fast.data.sampling import Group, Share
+from refseg_fast.data.sampling import Group, MicroBatch
 from refseg_fast.data.shapes import shapes_split
-from refseg_fast.data.vocabulary import Vocabulary
 from refseg_fast.models import build_model, model_preset
 from refseg_fast.reference import twin
+from refseg_fast.text.tokenizer import Tokenizer
+from refseg_fast.text.vocabulary import WordVocabulary
 from refseg_fast.training.objective import summed_loss
-from refseg_fast.training.recipes import Recipe
+from refseg_fast.training.recipe import Recipe
 
 
 def losses_of_both(name, backend, device):
     """With as many expressions on each image, batch-norm statistics are the reference's too."""
     split, config = shapes_split("val"), model_preset(name, "tiny")
-    vocabulary = Vocabulary(split.words)
-    batch = TrainingBatches(split, vocabulary, config)[Share([Group(image, [0, 1, 2]) for image in range(4)])]
+    vocabulary = WordVocabulary(split.words)
+    batches = TrainingBatches(split, Tokenizer("rules", vocabulary, 20), config.image_size)
+    batch = batches[MicroBatch([Group(image, [0, 1, 2]) for image in range(4)])]
     images, masks, *expressions = (
         tensor.to(device) for tensor in (batch.images, batch.masks, *batch.expressions)
     )

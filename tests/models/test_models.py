@@ -8,7 +8,7 @@ import torch
 from refseg_fast import ops
 from refseg_fast.models import Expressions, build_model, model_preset
 from refseg_fast.training.objective import build_optimizer, summed_loss
-from refseg_fast.training.recipes import Recipe
+from refseg_fast.training.recipe import Recipe
 from tests.parity import assert_matches_reference
 
 TOKENS = torch.tensor([[2, 3, 0, 0, 0], [4, 1, 5, 6, 7], [8, 0, 0, 0, 0], [9, 2, 4, 0, 0]])
@@ -51,7 +51,7 @@ VARIANTS = [("vlt", {}), ("lscm", {}), *(ablation[:2] for ablation in ABLATIONS)
 def tiny(name, **changes):
     config = model_preset(name, "tiny")
     config.image_size, config.text.max_words = 32, 5
-    setattr(config, name, dataclasses.replace(getattr(config, name), **changes))
+    config.head = dataclasses.replace(config.head, **changes)
     torch.manual_seed(0)
     return build_model(config, 10)
 
@@ -115,13 +115,24 @@ def test_paper_presets_have_the_papers_shapes(name):
     config = model_preset(name, "paper")
     with torch.device("meta"):
         model = build_model(config, 10).train()
-        features = model.image_stage(torch.empty(2, 3, config.image_size, config.image_size))
-        logits = model.expression_stage(
-            features, Expressions(*(t.to("meta") for t in (TOKENS, PARENTS, IMAGE_INDEX)))
-        )
-    assert logits.shape == {"vlt": (4, 1, 104, 104), "lscm": (4, 5, 40, 40)}[name]
+        features = model.image_stage(model.backbone(torch.empty(2, 3, config.image_size, config.image_size)))
+        expressions = Expressions(*(t.to("meta") for t in (TOKENS, PARENTS, IMAGE_INDEX)))
+        logits = model.expression_stage(features, model.text(expressions.tokens), expressions)
+    if name == "vlt":
+        assert (logits.mask.shape, logits.auxiliary) == ((4, 1, 104, 104), None)
+    else:
+        assert (logits.mask.shape, logits.auxiliary.shape) == ((4, 1, 40, 40), (4, 4, 40, 40))
     assert not model.backbone.network.training
     assert not any(parameter.requires_grad for parameter in model.backbone.parameters())
+
+
+@pytest.mark.parametrize(("name", "encoder", "layer"), [("vlt", "lstm", "lstm"), ("lscm", "gru", "leftward")])
+def test_text_encoders_can_be_exchanged(name, encoder, layer):
+    config = model_preset(name, "tiny")
+    config.image_size, config.text.encoder = 32, encoder
+    model = build_model(config, 10).double()
+    assert hasattr(model.text, layer)
+    assert_matches_reference(model, images(), TOKENS, PARENTS, IMAGE_INDEX, tolerance=1e-9)
 
 
 def test_exported_models_run_without_this_package(tmp_path):

@@ -8,12 +8,13 @@ from pycocotools import mask as coco
 
 import refseg_fast
 from refseg_fast import evaluate
-from refseg_fast.data import parsers, shapes
+from refseg_fast.data import shapes
 from refseg_fast.data.datasets import DataConfig, open_split
 from refseg_fast.data.images import place
 from refseg_fast.errors import InputError
 from refseg_fast.inference.protocols import protocol_masks
 from refseg_fast.scoring.scores import Result, summarize
+from refseg_fast.text import parsers
 from tests.commands import finish, torchrun
 from tests.datasets import box, write_refer
 

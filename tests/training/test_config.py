@@ -4,13 +4,12 @@ import torch
 from refseg_fast import cli, devices
 from refseg_fast.errors import InputError
 from refseg_fast.models import build_model, model_preset
-from refseg_fast.training.arguments import parse_config
 from refseg_fast.training.objective import build_optimizer, summed_loss
-from refseg_fast.training.recipes import recipe_preset
+from tests.commands import parse_config
 
 
 def test_presets_files_and_flags(tmp_path):
-    assert (parse_config([]).preset, parse_config(["--data", "x"]).preset) == ("tiny", "small")
+    assert (parse_config([]).run.preset, parse_config(["--data", "x"]).run.preset) == ("tiny", "small")
     (tmp_path / "c.yaml").write_bytes(
         "\ufeffmodel: lscm\r\npreset: paper\r\nlscm:\r\n  alpha: 0.3\r\n  levels: 2\r\n".encode()
     )
@@ -25,19 +24,24 @@ def test_presets_files_and_flags(tmp_path):
             "adaptive",
         ]
     )
-    assert (config.lscm.alpha, config.lscm.levels, config.lscm.channels, config.compile) == (
+    assert (
+        config.model.head.alpha,
+        config.model.head.levels,
+        config.model.head.channels,
+        config.run.compile,
+    ) == (
         0.3,
         1,
         1000,
         True,
     )
-    assert config.lscm.graph_layers == "adaptive"
+    assert config.model.head.graph_layers == "adaptive"
 
 
 @pytest.mark.parametrize("name", ["2024", "no", "a: b", "[x]", "run #1"])
 def test_paths_stay_text(name):
     config = parse_config(["--out", name, f"--data={name}"])
-    assert config.out == name and config.data.endswith(f"/{name}")
+    assert config.run.out == name and config.data.data.endswith(f"/{name}")
 
 
 @pytest.mark.parametrize(
@@ -45,6 +49,14 @@ def test_paths_stay_text(name):
     [
         (["--modle", "vlt"], "modle"),
         (["--model", "unet"], "vlt"),
+        (["--model", "vlt", "--lscm.levels", "-3"], r"lscm\.\* settings are not those of the model vlt"),
+        (["--lscm.alpha", "0.5"], "pass --model lscm"),
+        (["--config", "model: lscm\nvlt:\n  heads: 4"], "pass --model vlt"),
+        (["--model", "lscm", "--lscm.levels", "-3"], r"lscm\.levels must be at least 1"),
+        (["--preset", "huge"], "choose from tiny, small, paper"),
+        (["--model", "nowhere.Model"], "cannot import the model"),
+        (["--model", "torch.nn.Linear"], "make it a subclass"),
+        (["--config", "model: [unclosed"], "see --help"),
         (["--epochs", "0"], "epochs must be at least 1"),
         (["--image_size", "100"], r"multiple of vlt\.stride"),
         (["--recipe.batch_size", "-1"], r"recipe\.batch_size"),
@@ -65,20 +77,20 @@ def test_paper_recipes():
         [1e-3, 1e-4, 1e-5]
     )
     assert (
-        vlt.text.max_words,
-        parse_config(["--preset", "paper", "--dataset", "refcocog"]).text.max_words,
+        vlt.model.text.max_words,
+        parse_config(["--preset", "paper", "--dataset", "refcocog"]).model.text.max_words,
     ) == (15, 20)
-    assert (lscm.schedule_length(steps_per_epoch=120_000), lscm.max_steps) == (800_000, 700_000)
+    assert (lscm.schedule_length(steps_per_epoch=120_000), lscm.run.max_steps) == (800_000, 700_000)
     assert lscm.recipe.learning_rate_at(400_000, 800_000) == pytest.approx(2.4e-4 * 0.5**0.9 + 1e-5)
 
 
 def test_paper_loss_and_decay():
     logits = torch.randn(2, 5, 4, 4, generator=torch.Generator().manual_seed(0))
     per_head = torch.nn.functional.softplus(logits).sum((0, 2, 3))
-    found = summed_loss(logits, torch.zeros(2, 4, 4), recipe_preset("lscm", "paper"))
+    found = summed_loss(logits, torch.zeros(2, 4, 4), parse_config(["--model=lscm", "--preset=paper"]).recipe)
     torch.testing.assert_close(found, 0.6 * per_head[0] + 0.1 * per_head[1:].sum())
     model = build_model(model_preset("vlt", "tiny"), 5)
-    decaying, others = build_optimizer(model, recipe_preset("vlt", "paper")).param_groups
+    decaying, others = build_optimizer(model, parse_config(["--preset=paper"]).recipe).param_groups
     assert {p.dim() for p in decaying["params"]} == {4} and 4 not in {p.dim() for p in others["params"]}
     assert (decaying["weight_decay"], others["weight_decay"]) == (1e-3, 0)
 

@@ -15,7 +15,7 @@ from torch._dynamo.testing import CompileCounter
 from refseg_fast.checkpoints import load_checkpoint, read_description
 from refseg_fast.data import shapes
 from refseg_fast.errors import InputError
-from refseg_fast.training import trainer
+from refseg_fast.training import step
 from tests.commands import finish, start, torchrun, train
 from tests.datasets import write_lines
 
@@ -38,7 +38,7 @@ def quick(own_data):
         "--recipe.augment",
         "true",
     ]
-    return ["--data", own_data, "--preset", "tiny", "--vlt.dropout", 0.1, *recipe]
+    return ["--data", own_data, "--preset", "tiny", "--backbone.dropout", 0.1, *recipe]
 
 
 def assert_same_run(first, second):
@@ -102,19 +102,20 @@ def test_the_model_learns_to_read(tmp_path, monkeypatch, model):
 
 
 @pytest.mark.parametrize(
-    "options", [[], ["--model", "lscm", "--lscm.context", "false", "--precision", "float16"]]
+    "options",
+    [["--vlt.dropout", 0.1], ["--model", "lscm", "--lscm.context", "false", "--precision", "float16"]],
 )
 def test_a_stopped_run_ends_where_an_unbroken_one_does(tmp_path, quick, monkeypatch, options):
     train(*quick, *options, "--out", tmp_path / "whole")
-    take_step = trainer.Trainer._take_step
+    take_step = step.TrainingStep.__call__
 
-    def interrupted(self, loaded):
-        if self.step == 4:
+    def interrupted(self, number, *arguments):
+        if number == 4:
             os.kill(os.getpid(), signal.SIGINT)
-        return take_step(self, loaded)
+        return take_step(self, number, *arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(trainer.Trainer, "_take_step", interrupted)
+        patch.setattr(step.TrainingStep, "__call__", interrupted)
         assert train(*quick, *options, "--out", tmp_path / "broken", "--workers", 2) == 130
     assert step_of(tmp_path / "broken") == 5
     with pytest.raises(InputError, match=r"recipe\.batch_size is 4 there, not 5"):
@@ -175,7 +176,7 @@ def test_a_full_disk_leaves_the_last_good_state(tmp_path, quick, monkeypatch):
 def test_a_non_finite_loss_leaves_the_good_weights(tmp_path, quick, monkeypatch):
     train(*quick, "--out", tmp_path, "--max_steps", 4)
     best = (tmp_path / "model.safetensors").read_bytes()
-    monkeypatch.setattr(trainer, "summed_loss", lambda logits, *_: logits.sum() * torch.nan)
+    monkeypatch.setattr(step, "summed_loss", lambda logits, *_: logits.sum() * torch.nan)
     with pytest.raises(InputError, match=r"not finite at step 5; .* step 4"):
         train("--resume", "--out", tmp_path, "--max_steps", 8)
     assert (step_of(tmp_path), (tmp_path / "model.safetensors").read_bytes()) == (4, best)
@@ -199,7 +200,10 @@ def test_fine_tuning_keeps_known_words_and_adds_new_ones(trained, own_data, tmp_
         0,
     )
     old, new = load_checkpoint(trained["lscm"]), load_checkpoint(tmp_path / "a")
-    assert (new.vocabulary.words, new.parser) == ([*old.vocabulary.words, "lozenge"], "rules")
+    assert (new.tokenizer.vocabulary.words, new.tokenizer.parser) == (
+        [*old.tokenizer.vocabulary.words, "lozenge"],
+        "rules",
+    )
     assert torch.equal(new.model.text.embedding.weight[:-1], old.model.text.embedding.weight)
     assert torch.equal(new.model.head.weight, old.model.head.weight)
     assert "1 of the 1 images of val are also trained on" in capsys.readouterr().err
@@ -220,7 +224,7 @@ def test_word_vectors_reach_the_model(tmp_path, capsys):
         "true",
     )
     checkpoint = load_checkpoint(tmp_path / "run")
-    rows = [checkpoint.vocabulary.index[word] for word in ("red", "crimson")]
+    rows = [checkpoint.tokenizer.vocabulary.index[word] for word in ("red", "crimson")]
     assert checkpoint.model.text.embedding.weight[rows].tolist() == [[1, 2, 3], [1, 2, 4]]
     assert "has 1 of the 22 words" in capsys.readouterr().err
 
@@ -288,12 +292,12 @@ def test_compiled_training_does_not_recompile_per_batch(tmp_path, monkeypatch, m
     # These batches differ in their numbers of images and of words.
     torch._dynamo.reset()
     counter, counts = CompileCounter(), []
-    compile_, take_step = torch.compile, trainer.Trainer._take_step
+    compile_, take_step = torch.compile, step.TrainingStep.__call__
     monkeypatch.setattr(
         torch, "compile", lambda model, dynamic, mode: compile_(model, dynamic=dynamic, backend=counter)
     )
     monkeypatch.setattr(
-        trainer.Trainer, "_take_step", lambda *a: (take_step(*a), counts.append(counter.frame_count))[0]
+        step.TrainingStep, "__call__", lambda *a: (take_step(*a), counts.append(counter.frame_count))[0]
     )
     train(
         "--model",

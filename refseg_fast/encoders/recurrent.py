@@ -1,15 +1,14 @@
-"""From tokens `[E,T]`, padded on the right with 0, to a feature per word and one per sentence."""
+"""The papers' text encoders: word vectors, and a recurrent network over them."""
 
 import torch
 from torch import Tensor, nn
 
-from refseg_fast.models.config import TextConfig
-from refseg_fast.ops.formulas import unit_length, without_autocast
+from refseg_fast.encoders.text_features import TextConfig, TextFeatures
+from refseg_fast.ops.formulas import without_autocast
+from refseg_fast.text.vocabulary import PADDING, UNKNOWN
 
-PADDING, UNKNOWN = 0, 1
 
-
-class TextEncoder(nn.Module):
+class WordVectorEncoder(nn.Module):
     def __init__(self, config: TextConfig, vocabulary_size: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocabulary_size, config.dimensions, padding_idx=PADDING)
@@ -17,17 +16,17 @@ class TextEncoder(nn.Module):
         # Training never meets an unknown word, so its vector must say nothing.
         nn.init.zeros_(self.embedding.weight[UNKNOWN])
 
-    def forward(self, tokens: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The words `[E,T,C]`, the sentences `[E,C]` and the word mask."""
+    def forward(self, tokens: Tensor) -> TextFeatures:
         word_mask = tokens != PADDING
         with without_autocast(tokens):
-            return *self.encode(self.embedding(tokens), word_mask), word_mask
+            words, sentence = self.encode(self.embedding(tokens), word_mask)
+        return TextFeatures(words, sentence, word_mask)
 
     def encode(self, vectors: Tensor, word_mask: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
 
 
-class GRUEncoder(TextEncoder):
+class GRUEncoder(WordVectorEncoder):
     """VLT's: a bidirectional GRU with its directions added, and its final state."""
 
     def __init__(self, config: TextConfig, vocabulary_size: int, channels: int) -> None:
@@ -44,16 +43,14 @@ class GRUEncoder(TextEncoder):
         return rightward + leftward, rightward.take_along_dim(mirror[:, :1], 1)[:, 0] + leftward[:, 0]
 
 
-class LSTMEncoder(TextEncoder):
-    """LSCM's: an LSTM's outputs and their maximum over the real words, each normalised to `length`."""
+class LSTMEncoder(WordVectorEncoder):
+    """LSCM's: an LSTM's outputs and their maximum over the real words."""
 
-    def __init__(self, config: TextConfig, vocabulary_size: int, channels: int, length: float) -> None:
+    def __init__(self, config: TextConfig, vocabulary_size: int, channels: int) -> None:
         super().__init__(config, vocabulary_size)
-        self.length = length
         self.lstm = nn.LSTM(config.dimensions, channels, batch_first=True)
 
     def encode(self, vectors: Tensor, word_mask: Tensor) -> tuple[Tensor, Tensor]:
         outputs = self.lstm(vectors)[0]
         # No output is below -1.
-        pooled = outputs.masked_fill(~word_mask[:, :, None], -1).amax(1)
-        return unit_length(outputs) * self.length, unit_length(pooled) * self.length
+        return outputs, outputs.masked_fill(~word_mask[:, :, None], -1).amax(1)

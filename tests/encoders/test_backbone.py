@@ -3,11 +3,10 @@ import safetensors.torch
 import timm
 import torch
 
+from refseg_fast.encoders import Backbone, BackboneConfig
+from refseg_fast.encoders.folding import FoldedCopy
 from refseg_fast.errors import InputError
 from refseg_fast.models import build_model, model_preset
-from refseg_fast.models.backbone import Backbone
-from refseg_fast.models.config import BackboneConfig
-from refseg_fast.models.folding import FoldedCopy
 from refseg_fast.reference import twin
 
 IMAGES = torch.rand(1, 3, 64, 64, generator=torch.Generator().manual_seed(0)) * 255
@@ -32,7 +31,9 @@ def test_frozen_norms_are_folded_and_follow_new_weights(name):
         backbone.load_state_dict(
             with_statistics(Backbone(BackboneConfig(name=name), 3, pretrained=False)).state_dict()
         )
-        torch.testing.assert_close(backbone(IMAGES), twin(backbone)(IMAGES), rtol=1e-4, atol=1e-4)
+        torch.testing.assert_close(
+            list(backbone(IMAGES).levels), twin(backbone)(IMAGES), rtol=1e-4, atol=1e-4
+        )
         assert not has_norms(backbone._folded.of(backbone.network))
 
 

@@ -1,19 +1,18 @@
-"""Linguistic Structure guided Context Modeling (Hui et al., ECCV 2020)."""
+"""LSCM's work on one level of the backbone: multimodal fusion, linguistic context, and the output."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from refseg_fast.models.backbone import Backbone
-from refseg_fast.models.base import Expressions, SegmentationModel
+from refseg_fast.encoders import TextFeatures
 from refseg_fast.models.config import ModelConfig
-from refseg_fast.models.level_fusions import ConcatLevels, GatedLevels
-from refseg_fast.models.text_encoders import LSTMEncoder
-from refseg_fast.nn import DualPathFusion, LinguisticContext, MutanFusion
+from refseg_fast.models.lscm.config import LSCMConfig
+from refseg_fast.nn import LinguisticContext, MutanFusion
 from refseg_fast.nn.layout import as_image, as_rows, per_expression, project
 from refseg_fast.ops.formulas import unit_length
+from refseg_fast.text.tokenizer import Expressions
 
 COORDINATES = 8
 
@@ -29,8 +28,20 @@ def coordinates(grid: int) -> Tensor:
     ).flatten(0, 1)
 
 
-def feature_length(config: ModelConfig) -> float:
-    return config.lscm.channels**0.5 if config.lscm.unit_variance else 1.0
+class LevelFeatures(NamedTuple):
+    """A level's work per image."""
+
+    for_fusion: Tensor
+    """[V; P] through the multimodal fusion's own projection."""
+    for_output: Tensor | None
+    """[V; P] through the output's. None where the output takes M in place of V."""
+
+
+class LSCMAttention(NamedTuple):
+    words: Tensor
+    """Each word's over the grid, `[E,T,H,W]`."""
+    adjacency: Tensor | None
+    """`[E,T,T]`. None without graph layers."""
 
 
 class ConcatFusion(nn.Module):
@@ -57,8 +68,9 @@ class Level(nn.Module):
 
     def __init__(self, config: ModelConfig, backbone_channels: int, backbone_stride: int) -> None:
         super().__init__()
-        lscm, width = config.lscm, config.lscm.channels
-        self.grid, self.length = config.image_size // lscm.stride, feature_length(config)
+        lscm: LSCMConfig = config.head
+        width = lscm.channels
+        self.grid, self.length = config.image_size // lscm.stride, lscm.feature_length
         # With no context module, M has no other way into the output.
         self.outputs_multimodal = lscm.output_features == "multimodal" or not lscm.context
         step = max(lscm.stride // backbone_stride, 1)
@@ -85,84 +97,33 @@ class Level(nn.Module):
         size = (self.grid, self.grid)
         return vision if vision.shape[-1] == self.grid else F.interpolate(vision, size, mode="bilinear")
 
-    def image_stage(self, level: Tensor) -> list[Tensor]:
+    def image_stage(self, level: Tensor) -> LevelFeatures:
         vision = unit_length(as_rows(self.vision_features(level)))
         vision = vision if self.length == 1 else vision * self.length
         located = torch.cat([vision, self.coordinates.to(vision.dtype).expand(len(vision), -1, -1)], 2)
         if self.outputs_multimodal:
-            return [self.fusion.image_stage(located)]
+            return LevelFeatures(self.fusion.image_stage(located), None)
         weight = torch.cat([self.from_features.weight, self.from_coordinates.weight], 1)
-        return [self.fusion.image_stage(located), project(located, weight)]
+        return LevelFeatures(self.fusion.image_stage(located), project(located, weight))
 
     def expression_stage(
-        self,
-        features: list[Tensor],
-        text: tuple[Tensor, Tensor, Tensor],
-        expressions: Expressions,
-        seen: dict[str, Tensor] | None,
-    ) -> Tensor:
-        words, sentence, word_mask = text
-        size = (self.grid, self.grid)
-        multimodal = self.fusion.expression_stage(features[0], sentence, expressions.image_index)
-        if self.outputs_multimodal:
+        self, features: LevelFeatures, text: TextFeatures, expressions: Expressions
+    ) -> tuple[Tensor, LSCMAttention | None]:
+        size, attention = (self.grid, self.grid), None
+        multimodal = self.fusion.expression_stage(features.for_fusion, text.sentence, expressions.image_index)
+        if features.for_output is None:
             total = project(multimodal, self.from_features.weight) + self.from_coordinates(self.coordinates)
         else:
-            total = per_expression(features[1], expressions.image_index)
-        total += self.from_sentence(sentence)[:, None]
+            total = per_expression(features.for_output, expressions.image_index)
+        total += self.from_sentence(text.sentence)[:, None]
         if self.context is not None:
-            context, attention, adjacency = self.context(
+            context, word_attention, adjacency = self.context(
                 as_image(multimodal, size),
-                words,
+                text.words,
                 expressions.parents,
-                word_mask=word_mask,
+                word_mask=text.word_mask,
                 return_attention=True,
             )
             total.add_(as_rows(context), alpha=self.length)
-            if seen is not None:
-                seen |= {"word_attention": attention} | (
-                    {} if adjacency is None else {"adjacency": adjacency}
-                )
-        return as_image(total.relu_(), size)
-
-
-class LSCM(SegmentationModel):
-    def __init__(self, config: ModelConfig, vocabulary_size: int, *, pretrained: bool = False) -> None:
-        super().__init__()
-        self.config, lscm = config, config.lscm
-        self.backbone = Backbone(config.backbone, lscm.levels, pretrained=pretrained)
-        self.text = LSTMEncoder(config.text, vocabulary_size, lscm.channels, feature_length(config))
-        shapes = zip(self.backbone.channels, self.backbone.strides, strict=True)
-        self.levels: Any = nn.ModuleList(Level(config, channels, stride) for channels, stride in shapes)
-        self.head = nn.Conv2d(lscm.out_channels, 1, 3, padding=1)
-        if lscm.levels == 1:
-            return
-        self.level_heads = nn.ModuleList(nn.Conv2d(lscm.out_channels, 1, 3, padding=1) for _ in self.levels)
-        self.level_fusion: nn.Module
-        if lscm.level_fusion == "dual_path":
-            self.level_fusion = DualPathFusion(lscm.out_channels)
-        else:
-            fusion = ConcatLevels if lscm.level_fusion == "concat" else GatedLevels
-            self.level_fusion = fusion(lscm.out_channels, lscm.levels)
-
-    def image_stage(self, images: Tensor) -> list[Tensor]:
-        pairs = zip(self.levels, self.backbone(images), strict=True)
-        return [feature for level, maps in pairs for feature in level.image_stage(maps)]
-
-    def expression_stage(
-        self, features: list[Tensor], expressions: Expressions, seen: dict[str, Tensor] | None = None
-    ) -> Tensor:
-        text, each = self.text(expressions.tokens), len(features) // len(self.levels)
-        # The deepest level is the last to fill `seen`.
-        outputs = [
-            level.expression_stage(features[index * each : (index + 1) * each], text, expressions, seen)
-            for index, level in enumerate(self.levels)
-        ]
-        return self.logits(outputs)
-
-    def logits(self, outputs: list[Tensor]) -> Tensor:
-        if len(outputs) == 1:
-            return self.head(outputs[0])
-        main = self.head(self.level_fusion(outputs))
-        if not self.training:
-            return main
-        return torch.cat([main, *(head(y) for head, y in zip(self.level_heads, outputs, strict=True))], 1)
+            attention = LSCMAttention(word_attention, adjacency)
+        return as_image(total.relu_(), size), attention

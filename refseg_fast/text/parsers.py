@@ -3,10 +3,9 @@
 import functools
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
 
-from refseg_fast.data.records import Sentence
 from refseg_fast.errors import InputError
 
 RULES, TOKENS, TREES = "rules", "spacy_tokens", "en_core_web_sm"
@@ -15,6 +14,30 @@ MAX_CHARACTERS = 2000
 _INVISIBLE = dict.fromkeys(map(ord, "\u200b\u2060\ufeff\u00ad\u200e\u200f"))
 _TYPOGRAPHIC = str.maketrans("‘’“”", "''\"\"")
 _LINKS = frozenset({"on", "at", "in", "of", "to", "by", "near", "nearest", "closest", "beside", "with"})
+
+
+class Sentence(NamedTuple):
+    text: str
+    """As `clean_text` leaves it."""
+    words: Sequence[str]
+    parents: Sequence[int]
+    """Each word's parent, a root's being itself. Empty if the parser makes no trees."""
+
+    def spans(self) -> list[tuple[int, int]]:
+        """Each word's start and end in the text."""
+        spans, end = [], 0
+        for word in self.words:
+            start = self.text.index(word, end)
+            end = start + len(word)
+            spans.append((start, end))
+        return spans
+
+    def with_words(self, words: Sequence[str]) -> "Sentence":
+        """The same tree and spacing, over as many other words."""
+        text = self.text
+        for (start, end), word in zip(reversed(self.spans()), reversed(words), strict=True):
+            text = text[:start] + word + text[end:]
+        return Sentence(text, words, self.parents)
 
 
 def clean_text(text: str) -> str:
@@ -33,7 +56,11 @@ def parse(parser: str, texts: Iterable[str]) -> Iterator[Sentence]:
         return map(parse_by_rules, texts)
     documents = spacy_pipeline(parser).pipe(texts, batch_size=512)
     return (
-        Sentence([token.text for token in document], [token.head.i for token in document if parser == TREES])
+        Sentence(
+            document.text,
+            [token.text for token in document],
+            [token.head.i for token in document if parser == TREES],
+        )
         for document in documents
     )
 
@@ -52,7 +79,7 @@ def parse_by_rules(text: str) -> Sentence:
     for link, end in zip(links, [*links[1:], len(words)], strict=False):
         for position in range(link + 1, end):
             parents[position] = link if position == end - 1 else end - 1
-    return Sentence(words, parents)
+    return Sentence(text, words, parents)
 
 
 @functools.cache

@@ -3,8 +3,8 @@ import zipfile
 
 import pytest
 
-from refseg_fast.data.word_vectors import read_vectors
 from refseg_fast.errors import InputError
+from refseg_fast.text.word_vectors import read_vectors
 
 TEXT = "the 1 0\nCat 2 0\n\xa0 3 0\n. . . 4 0\ncat 5 0\nat a@b.c 6 0\nParis 7 0\n2 8 0\ndog 9 0\nat 10 0\n"
 EXPECTED = {"cat": 5, "paris": 7, "at": 10, "2": 8}
@@ -42,6 +42,12 @@ def test_a_bad_line_is_named(tmp_path, line):
     (tmp_path / "vectors.txt").write_text(f"the 1 0\n{line}\n")
     with pytest.raises(InputError, match="line 2"):
         firsts(tmp_path / "vectors.txt")
+
+
+def test_a_package_that_is_no_pipeline_is_not_imported(monkeypatch):
+    monkeypatch.setattr("spacy.load", lambda name: pytest.fail(f"{name} was loaded"))
+    with pytest.raises(InputError, match="spaCy has no pipeline pytest"):
+        read_vectors("spacy:pytest", ["dog"], 0)
 
 
 @pytest.mark.skipif(

@@ -10,8 +10,8 @@ from typing import IO
 
 import numpy as np
 
-from refseg_fast.data.parsers import clean_text
 from refseg_fast.errors import InputError
+from refseg_fast.text.parsers import clean_text
 
 MAX_LINE = 1 << 20
 
@@ -70,6 +70,9 @@ def _read_spacy(name: str, selection: _Selection) -> None:
     import spacy
 
     try:
+        # The name may come from a checkpoint, and spaCy would import any installed package of that name.
+        if spacy.util.is_package(name) and name not in spacy.util.get_installed_models():
+            raise OSError
         vocabulary = spacy.load(name).vocab
     except OSError:
         raise InputError(f"spaCy has no pipeline {name}: `python -m spacy download {name}`") from None

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from refseg_fast import ops
-from refseg_fast.models.config import VLTConfig
+from refseg_fast.models.vlt.config import VLTConfig
 from refseg_fast.nn.layout import project
 
 

@@ -1,0 +1,48 @@
+"""python -m refseg_fast.train"""
+
+import shlex
+import shutil
+import sys
+from collections.abc import Sequence
+
+from refseg_fast.commands.train_flags import format_help, parse_settings
+from refseg_fast.models.registry import MODELS
+from refseg_fast.scoring.scores import describe
+from refseg_fast.terminal import printable, say
+from refseg_fast.training.resolve import resolve_config
+
+HELP = ("-h", "--help")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Returns the exit code: 0, or 128 plus the signal that stopped the run."""
+    argv = sys.argv[1:] if argv is None else argv
+    settings = parse_settings([word for word in argv if word not in HELP])
+    print_config = settings.pop("print_config", False)
+    config = resolve_config(settings)
+    if any(word in HELP for word in argv):
+        print(format_help(config), end="")
+        return 0
+    if print_config:
+        print(config.yaml(), end="")
+        return 0
+    # Imported late, so that --help and a mistyped flag do not wait for it.
+    from refseg_fast.training.run import run_training
+
+    result = run_training(config)
+    own_model = [] if config.model.model in MODELS else ["--model", settings["model"]]
+    if result.stopped_by:
+        resume = _command("train", "--resume", "--out", str(result.folder), *own_model)
+        say(f"Saved step {result.step:,}. Continue with:\n  {resume}")
+        return 128 + result.stopped_by
+    if result.scores and result.example:
+        image, phrase = result.example
+        predict = _command("predict", str(result.folder), str(image), phrase.lstrip("-"), *own_model)
+        print(f"Best, at step {result.scores['step']:,}: {describe(result.scores)}")
+        print(printable(f"Try it:\n  {predict}"))
+    return 0
+
+
+def _command(name: str, *arguments: str) -> str:
+    python = "python" if shutil.which("python") == sys.executable else sys.executable
+    return shlex.join([python, "-m", f"refseg_fast.{name}", *arguments])

@@ -1,0 +1,44 @@
+"""What a text encoder is built from, and what it returns."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+from refseg_fast.settings import require_at_least
+
+
+@dataclass(kw_only=True)
+class TextConfig:
+    """The words.
+
+    Attributes:
+        encoder: gru or lstm. By default, the model's own.
+        max_words: Longer expressions are cut to this, and counted.
+        vectors: "random", "glove" (840B, downloaded once), a text or zip file, or "spacy:PIPELINE".
+        dimensions: Of a word vector. Pretrained vectors bring their own.
+        frozen: Whether the word vectors stay as they are.
+        common_words: Pretrained vectors' most frequent words to keep beside the training set's.
+    """
+
+    encoder: str | None = None
+    max_words: int = 20
+    vectors: str = "random"
+    dimensions: int = 300
+    frozen: bool = False
+    common_words: int = 20_000
+
+    def __post_init__(self) -> None:
+        require_at_least(1, self, "text.", "max_words", "dimensions")
+        require_at_least(0, self, "text.", "common_words")
+
+
+class TextFeatures(NamedTuple):
+    """What every text encoder makes of tokens `[E,T]`."""
+
+    words: Tensor
+    """`[E,T,C]`."""
+    sentence: Tensor
+    """`[E,C]`."""
+    word_mask: Tensor
+    """bool `[E,T]`, false on padding."""

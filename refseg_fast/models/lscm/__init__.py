@@ -1,0 +1,1 @@
+"""Linguistic Structure guided Context Modeling (Hui et al., ECCV 2020)."""

@@ -1,0 +1,80 @@
+"""LSCM's head: each level of the backbone gets its linguistic context, and then the levels are fused."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from refseg_fast.encoders import Backbone, FeaturePyramid, TextFeatures, build_text_encoder
+from refseg_fast.models.base import Logits, SegmentationModel
+from refseg_fast.models.config import ModelConfig
+from refseg_fast.models.lscm.config import LSCMConfig
+from refseg_fast.models.lscm.level import Level, LevelFeatures
+from refseg_fast.models.lscm.level_fusions import ConcatLevels, GatedLevels
+from refseg_fast.models.lscm.presets import PRESETS
+from refseg_fast.nn import DualPathFusion
+from refseg_fast.ops.formulas import unit_length
+from refseg_fast.text.tokenizer import Expressions
+
+
+class LSCM(SegmentationModel):
+    head_config = LSCMConfig
+    section = "lscm"
+    presets = PRESETS
+
+    def __init__(self, config: ModelConfig, vocabulary_size: int, *, pretrained: bool = False) -> None:
+        super().__init__(config, vocabulary_size)
+        lscm: LSCMConfig = config.head
+        self.backbone = Backbone(config.backbone, lscm.levels, pretrained=pretrained)
+        self.text = build_text_encoder(config.text, vocabulary_size, lscm.channels, "lstm")
+        shapes = zip(self.backbone.channels, self.backbone.strides, strict=True)
+        self.levels: Any = nn.ModuleList(Level(config, channels, stride) for channels, stride in shapes)
+        self.head = nn.Conv2d(lscm.out_channels, 1, 3, padding=1)
+        if lscm.levels == 1:
+            return
+        self.level_heads = nn.ModuleList(nn.Conv2d(lscm.out_channels, 1, 3, padding=1) for _ in self.levels)
+        self.level_fusion: nn.Module
+        if lscm.level_fusion == "dual_path":
+            self.level_fusion = DualPathFusion(lscm.out_channels)
+        else:
+            fusion = ConcatLevels if lscm.level_fusion == "concat" else GatedLevels
+            self.level_fusion = fusion(lscm.out_channels, lscm.levels)
+
+    @classmethod
+    def reads_trees(cls, config: ModelConfig) -> bool:
+        return config.head.context
+
+    @classmethod
+    def operator_calls(cls, config: ModelConfig, like: Tensor) -> dict[str, tuple[Tensor, ...]]:
+        words = like.new_empty(1, config.text.max_words, config.head.channels)
+        return {
+            "gather": (words, words),
+            "propagate": (words, words, words),
+            "distribute": (words.float(), words),
+        }
+
+    def image_stage(self, pyramid: FeaturePyramid) -> tuple[LevelFeatures, ...]:
+        return tuple(level.image_stage(maps) for level, maps in zip(self.levels, pyramid.levels, strict=True))
+
+    def expression_stage(
+        self,
+        features: tuple[LevelFeatures, ...],
+        text: TextFeatures,
+        expressions: Expressions,
+        explain: bool = False,
+    ) -> Logits:
+        length = self.config.head.feature_length
+        text = TextFeatures(
+            unit_length(text.words) * length, unit_length(text.sentence) * length, text.word_mask
+        )
+        outputs, attention = [], None
+        for level, level_features in zip(self.levels, features, strict=True):
+            output, attention = level.expression_stage(level_features, text, expressions)
+            outputs.append(output)
+        deepest_attention = attention if explain else None
+        if self.config.head.levels == 1:
+            return Logits(self.head(outputs[0]), attention=deepest_attention)
+        mask, auxiliary = self.head(self.level_fusion(outputs)), None
+        if self.training:
+            auxiliary = torch.cat([head(y) for head, y in zip(self.level_heads, outputs, strict=True)], 1)
+        return Logits(mask, auxiliary, deepest_attention)

@@ -1,0 +1,1 @@
+"""The Vision-Language Transformer (Ding et al., ICCV 2021)."""

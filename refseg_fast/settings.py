@@ -1,0 +1,70 @@
+"""Settings are nested dicts, as in a YAML file. Each section of them becomes a checked dataclass."""
+
+import dataclasses
+import math
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from refseg_fast.errors import InputError
+
+Settings = dict[str, Any]
+_Section = TypeVar("_Section")
+
+
+def merged(base: Mapping[str, Any], *layers: Mapping[str, Any]) -> Settings:
+    """Each layer overrides those before it, key by key."""
+    result = dict(base)
+    for layer in layers:
+        for name, value in layer.items():
+            both_nested = isinstance(value, dict) and isinstance(result.get(name), dict)
+            result[name] = merged(result[name], value) if both_nested else value
+    return result
+
+
+def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield from flattened(value, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def from_settings(cls: type[_Section], settings: Any, prefix: str = "") -> _Section:
+    """The inverse of `dataclasses.asdict`. `prefix` is the section's name in messages, with its dot."""
+    if not isinstance(settings, dict):
+        raise InputError(f"{prefix[:-1]} is a section: give it as a dict of settings, not {settings!r}")
+    hints, values = get_type_hints(cls), {}
+    for name, value in settings.items():
+        if name not in hints:
+            raise InputError(f"there is no setting {prefix}{name}: choose from {', '.join(hints)}")
+        hint = hints[name]
+        if dataclasses.is_dataclass(hint):
+            value = from_settings(hints[name], value, f"{prefix}{name}.")
+        elif not _has_type(value, hint):
+            expected = hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
+            raise InputError(f"{prefix}{name} must be {expected}, not {value!r}")
+        values[name] = value
+    return cls(**values)
+
+
+def _has_type(value: Any, hint: Any) -> bool:
+    if get_origin(hint) is Literal:
+        return value in get_args(hint)
+    if get_origin(hint) in (Union, types.UnionType):
+        return any(_has_type(value, option) for option in get_args(hint))
+    if hint in (int, float):
+        return isinstance(value, int | hint) and not isinstance(value, bool)
+    return isinstance(value, hint) if hint in (bool, str, types.NoneType) else True
+
+
+def require_at_least(least: int, section: object, prefix: str, *names: str) -> None:
+    for name in names:
+        value = getattr(section, name)
+        if isinstance(value, int | float) and not least <= value < math.inf:
+            raise InputError(f"{prefix}{name} must be at least {least}, not {value}")
+
+
+def require_probability(name: str, value: float) -> None:
+    if not 0 <= value < 1:
+        raise InputError(f"{name} must be from 0 to below 1, not {value}")

@@ -1,0 +1,1 @@
+"""From text to what a model reads: words, trees, ids and word vectors."""

@@ -1,0 +1,67 @@
+"""How a model is optimised. Each preset has its recipe, beside its model."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+from refseg_fast.settings import require_at_least
+
+
+@dataclass(kw_only=True)
+class Recipe:
+    """The optimisation.
+
+    Attributes:
+        batch_size: Expressions per step, over all processes and accumulation.
+        expressions_per_image: Up to this many of a batch's expressions share one pass over their image.
+        one_per_object: An epoch draws one expression of each object, not all of them.
+        epochs: The schedule's length, unless min_steps is longer.
+        min_steps: The schedule's least length.
+        optimizer: With adam, weight decay is an L2 term of the loss. With adamw it is decoupled.
+        learning_rate: At its peak.
+        schedule: cosine, after a warm-up; tenths, at 80% and 90%; or polynomial, of power 0.9 toward 1e-5.
+        weight_decay: The factor of a weight in its own gradient, or in its adamw update.
+        decay_linear: Whether linear layers decay, as convolutions do.
+        sum_pixels: Sums the cross-entropy over the pixels, as the papers' releases do, in place of the mean.
+        loss_stride: The loss is taken at this many times below the input's size, which saves time.
+        dice: The weight of a Dice term.
+        level_weight: The weight of each auxiliary head (LSCM's per-level ones). The mask has the rest.
+        clip_norm: The gradient's largest norm.
+        augment: Random zoom and shift, and mirroring with "left" and "right" exchanged.
+        validations: How many, evenly spaced over the schedule.
+    """
+
+    batch_size: int = 32
+    expressions_per_image: int = 1
+    one_per_object: bool = False
+    epochs: int = 0
+    min_steps: int = 0
+    optimizer: Literal["adam", "adamw"] = "adamw"
+    learning_rate: float = 1e-3
+    schedule: Literal["cosine", "tenths", "polynomial"] = "cosine"
+    weight_decay: float = 0.01
+    decay_linear: bool = True
+    sum_pixels: bool = False
+    loss_stride: int = 1
+    dice: float = 0.0
+    level_weight: float = 0.1
+    clip_norm: float | None = None
+    augment: bool = False
+    validations: int = 5
+
+    def __post_init__(self) -> None:
+        require_at_least(
+            1, self, "recipe.", "batch_size", "expressions_per_image", "validations", "loss_stride"
+        )
+        require_at_least(0, self, "recipe.", *vars(self))
+
+    def learning_rate_at(self, step: int, length: int) -> float:
+        progress = step / length
+        if self.schedule == "tenths":
+            drops = sum(10 * step >= tenths * length for tenths in (8, 9))
+            return self.learning_rate * 0.1**drops
+        if self.schedule == "polynomial":
+            return (self.learning_rate - 1e-5) * (1 - progress) ** 0.9 + 1e-5
+        return (
+            self.learning_rate * min(1, (step + 1) / (0.05 * length)) * (1 + math.cos(math.pi * progress)) / 2
+        )
