@@ -51,7 +51,9 @@ def installed_torch_pin() -> list[str]:
     if "PIP_BUILD_TRACKER" not in os.environ:
         return []
     # Not sys.path, which is the build environment's.
-    folders = [sysconfig.get_path("platlib"), *[site.getusersitepackages()] * (sys.prefix == sys.base_prefix)]
+    folders = [sysconfig.get_path("platlib")]
+    if sys.prefix == sys.base_prefix:
+        folders.append(site.getusersitepackages())
     versions = {found.name: found.version for found in importlib.metadata.distributions(path=folders)}
     version = versions.get("torch", "0.0").partition("+")[0]
     supported = tuple(map(int, version.split(".")[:2])) >= (2, 11)

@@ -18,7 +18,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from refseg_fast.data.refer import ReferSource
+from refseg_fast.data.formats.refer import ReferSource
 
 IMAGES, REFS, SENTENCES = 20_000, 50_000, 142_000
 FOLDER = "images/mscoco/images/train2014"

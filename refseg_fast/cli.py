@@ -29,18 +29,12 @@ def keep_memory_warm() -> None:
             mallopt(trim_threshold, (1 << 31) - 1)
 
 
+MODEL_HELP = "the class of a model of your own, as package.module.Class"
+
+
 class Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message} (see --help)")
-
-
-def at_least(least: int) -> Callable[[str], int]:
-    def number(text: str) -> int:
-        if int(text) < least:
-            raise argparse.ArgumentTypeError(f"must be at least {least}")
-        return int(text)
-
-    return number
 
 
 def run(main: Callable[[], int | None], *, memory_remedy: str) -> NoReturn:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+import os
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -30,6 +31,13 @@ def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
             yield prefix + name, value
 
 
+def take_settings(cls: Any, settings: Settings) -> Settings:
+    """Removes and returns those that are fields of `cls`."""
+    return {
+        field.name: settings.pop(field.name) for field in dataclasses.fields(cls) if field.name in settings
+    }
+
+
 def from_settings(cls: type[_Section], settings: Any, prefix: str = "") -> _Section:
     """The inverse of `dataclasses.asdict`. `prefix` is the section's name in messages, with its dot."""
     if not isinstance(settings, dict):
@@ -41,8 +49,14 @@ def from_settings(cls: type[_Section], settings: Any, prefix: str = "") -> _Sect
         hint = hints[name]
         if dataclasses.is_dataclass(hint):
             value = from_settings(hints[name], value, f"{prefix}{name}.")
+        elif isinstance(value, list) and get_origin(hint) is tuple:
+            value = tuple(value)
+        elif isinstance(value, os.PathLike) and _has_type("", hint):
+            value = os.fspath(value)
         elif not _has_type(value, hint):
             expected = hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
+            if get_origin(hint) is Literal:
+                expected = " or ".join(map(str, get_args(hint)))
             raise InputError(f"{prefix}{name} must be {expected}, not {value!r}")
         values[name] = value
     return cls(**values)

@@ -38,7 +38,7 @@ def own_data(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """A run folder of each tiny model, trained just long enough for masks that are neither empty nor full."""
-    from tests.commands import train
+    from tests.launch import train
 
     folders = {}
     with pytest.MonkeyPatch.context() as patch:

@@ -13,7 +13,7 @@ from refseg_fast import evaluate, predict
 from refseg_fast.data.datasets import DataConfig, open_split
 from refseg_fast.data.shapes import ShapeScene
 from refseg_fast.models import build_model
-from tests.commands import parse_config
+from tests.launch import parse_config
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -46,7 +46,7 @@ def test_python(block, user_folder, request):
 
 @pytest.mark.parametrize("block", blocks("bash"))
 def test_commands(block, user_folder, monkeypatch):
-    monkeypatch.setattr("refseg_fast.scoring.report.evaluate", lambda arguments: None)
+    monkeypatch.setattr("refseg_fast.scoring.evaluate", lambda **options: None)
     commands = {"train": parse_config, "evaluate": evaluate.main, "predict": predict.main}
     for name, arguments in re.findall(r"python -m refseg_fast\.(train|evaluate|predict)(.*)", block):
         commands[name](shlex.split(arguments, comments=True))

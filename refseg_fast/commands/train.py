@@ -19,10 +19,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     settings = parse_settings([word for word in argv if word not in HELP])
     print_config = settings.pop("print_config", False)
-    config = resolve_config(settings)
     if any(word in HELP for word in argv):
-        print(format_help(config), end="")
+        print(format_help(resolve_config(settings | {"resume": False})), end="")
         return 0
+    config = resolve_config(settings)
     if print_config:
         print(config.yaml(), end="")
         return 0

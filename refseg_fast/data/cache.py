@@ -16,7 +16,7 @@ import numpy as np
 import platformdirs
 
 from refseg_fast.data import masks
-from refseg_fast.data.annotations import Source
+from refseg_fast.data.formats.source import Source
 from refseg_fast.data.images import read_image
 from refseg_fast.data.preparation import Record, prepare
 from refseg_fast.data.records import Expression, Scene, Split

@@ -3,16 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from refseg_fast.data.annotations import Source
 from refseg_fast.data.cache import cached_split
-from refseg_fast.data.json_lines import JsonLinesSource
+from refseg_fast.data.formats import FORMATS, Source
 from refseg_fast.data.records import Split
-from refseg_fast.data.refer import DEFAULT_PARTITIONS, ReferSource
-from refseg_fast.data.referit import QUERY_PREFIX, ReferItSource
 from refseg_fast.data.shapes import shapes_split
 from refseg_fast.errors import InputError
-
-DATASETS = (*DEFAULT_PARTITIONS, "referit")
 
 
 @dataclass(kw_only=True)
@@ -48,17 +43,19 @@ def open_source(config: DataConfig) -> Source | None:
     path = Path(config.data).expanduser().absolute()
     if not path.exists():
         raise InputError(f"{config.data} does not exist: --data is a dataset's folder or a JSON Lines file")
-    if path.is_file():
-        if config.dataset or config.split_by:
-            raise InputError(f"{config.data} is a dataset of its own: leave out --dataset and --split_by")
-        return JsonLinesSource(path)
-    present = [name for name in DEFAULT_PARTITIONS if (path / name).is_dir()]
-    present += ["referit"] if any(path.glob(f"{QUERY_PREFIX}*.json")) else []
-    if config.dataset is None and not present:
-        raise InputError(
-            f"{config.data} holds none of {', '.join(DATASETS)}: for your own data, give a JSON Lines file"
-        )
-    dataset = (config.dataset or present[0]).lower()
-    if dataset not in DATASETS:
-        raise InputError(f"unknown dataset {config.dataset!r}: choose from {', '.join(DATASETS)}")
-    return ReferItSource(path) if dataset == "referit" else ReferSource(path, dataset, config.split_by)
+    if path.is_file() and (config.dataset or config.split_by):
+        raise InputError(f"{config.data} is a dataset of its own: leave out --dataset and --split_by")
+    present = [(name, reader) for reader in FORMATS for name in reader.datasets_at(path)]
+    named = [(name, reader) for reader in FORMATS for name in reader.names]
+    names = ", ".join(dict(named + present))
+    if config.dataset:
+        # A reader that is asked for by name says best what it lacks.
+        present = [
+            (name, reader) for name, reader in present + named if name.lower() == config.dataset.lower()
+        ]
+        if not present:
+            raise InputError(f"unknown dataset {config.dataset!r}: choose from {names}")
+    if not present:
+        raise InputError(f"{config.data} holds none of {names}: for your own data, give a JSON Lines file")
+    dataset, reader = present[0]
+    return reader(path, dataset, config.split_by)

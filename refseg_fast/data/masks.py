@@ -112,8 +112,9 @@ def read_mask_file(path: Path, size: Size, value: int | list[int] | None = None)
     found = np.unique(labels[mask]).tolist()
     if len(found) > 1:
         names = [label if indexed else [label >> 16, label >> 8 & 255, label & 255] for label in found[:4]]
+        more = ", …" if len(found) > len(names) else ""
         raise InputError(
-            f"{path} has {len(found)} labels ({', '.join(map(str, names))}{', …' * (len(found) > 4)}): "
+            f"{path} has {len(found)} labels ({', '.join(map(str, names))}{more}): "
             "pick one with mask_value, or save the mask as a PNG with hard edges"
         )
     return mask

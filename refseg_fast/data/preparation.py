@@ -8,7 +8,7 @@ from typing import Any
 
 from PIL import ExifTags
 
-from refseg_fast.data.annotations import Annotation, Source
+from refseg_fast.data.formats.source import Annotation, Source
 from refseg_fast.data.images import opened_image, read_image
 from refseg_fast.data.masks import is_empty
 from refseg_fast.data.records import image_key
@@ -34,7 +34,8 @@ def prepare(
     ):
         try:
             for record, found in pool.map(lambda group: _record(group, source.upright), by_image.values()):
-                records += [record] if record else []
+                if record:
+                    records.append(record)
                 problems += found
                 advance()
         finally:
@@ -64,9 +65,10 @@ def _with_sentences(annotations: list[Annotation]) -> tuple[dict[Path, list[Anno
     for annotation in annotations:
         sentences = [(id, text) for id, text in annotation.sentences if clean_text(text)]
         dropped["blank expressions"] += len(annotation.sentences) - len(sentences)
-        dropped["objects with no expression"] += not sentences
         if sentences:
             by_image[annotation.image].append(annotation._replace(sentences=sentences))
+        else:
+            dropped["objects with no expression"] += 1
     return by_image, [f"{count:,} {what} left out" for what, count in dropped.items() if count]
 
 

@@ -4,8 +4,9 @@ import hashlib
 import json
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from PIL import Image
@@ -17,29 +18,36 @@ from refseg_fast.files import write_atomically, write_png
 from refseg_fast.inference.explain import draw_explanation
 from refseg_fast.inference.segmenter import Segmenter
 from refseg_fast.pictures.overlay import overlay
-from refseg_fast.terminal import printable, say
+from refseg_fast.terminal import say
 from refseg_fast.text.parsers import clean_text
 from refseg_fast.text.tokenizer import Phrase
 
 OUR_ENDINGS = (".mask.png", ".overlay.png", ".explain.png", ".rle.json")
 
 
+class WrittenFiles(NamedTuple):
+    masks: list[Path]
+    broken_images: list[Path]
+
+
 def write_predictions(
     segmenter: Segmenter,
-    source: Path,
-    texts: Sequence[str],
-    out: Path,
+    source: str | Path,
+    texts: str | Sequence[str],
+    out: str | Path,
     *,
     rle: bool = False,
     explain: bool = False,
     point: Sequence[int] | None = None,
-) -> int:
-    """Returns the exit code. In a folder, a broken image is named, and the others are still done."""
+    on_mask: Callable[[Path], None] | None = None,
+) -> WrittenFiles:
+    """For an image or a folder. In a folder, a broken image is named, and the others are still done."""
+    source, out, written = Path(source), Path(out), WrittenFiles([], [])
     phrases = segmenter.read(texts)
     for phrase in phrases:
         for note in phrase.notes:
             say(f"note: {note}")
-    paths, broken = _images_in(source) if source.is_dir() else [source], 0
+    paths = _images_in(source) if source.is_dir() else [source]
     for path in paths:
         try:
             image = read_image(path)
@@ -47,7 +55,7 @@ def write_predictions(
             if not source.is_dir():
                 raise
             say(f"error: {error}")
-            broken += 1
+            written.broken_images.append(path)
             continue
         out.mkdir(parents=True, exist_ok=True)
         prediction = segmenter.segment(image, phrases)
@@ -61,10 +69,12 @@ def write_predictions(
                 write_atomically(out / f"{stem}.rle.json", json.dumps(entry) + "\n")
             if explain:
                 draw_explanation(out / f"{stem}.explain.png", segmenter, image, phrase, point)
-            print(printable(str(out / f"{stem}.mask.png")), flush=True)
-    if broken:
-        say(f"error: {broken:,} of the {len(paths):,} images could not be read")
-    return int(broken > 0)
+            written.masks.append(out / f"{stem}.mask.png")
+            if on_mask:
+                on_mask(written.masks[-1])
+    if written.broken_images:
+        say(f"error: {len(written.broken_images):,} of the {len(paths):,} images could not be read")
+    return written
 
 
 def _images_in(folder: Path) -> list[Path]:

@@ -7,7 +7,6 @@ from torch import Tensor
 from refseg_fast.data.images import Placement
 from refseg_fast.models.base import upsample_logits
 
-PROTOCOLS = ("standard", "vlt", "lscm")
 VLT_THRESHOLD = 0.35
 
 

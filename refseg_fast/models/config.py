@@ -1,6 +1,6 @@
 """What defines a model. A checkpoint stores it, and `train` turns each setting into a flag."""
 
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from refseg_fast.encoders import BackboneConfig, TextConfig
@@ -47,10 +47,6 @@ class ModelConfig:
         )
 
     def settings(self) -> Settings:
-        return {
-            "model": self.model,
-            "image_size": self.image_size,
-            "backbone": asdict(self.backbone),
-            "text": asdict(self.text),
-            self.architecture.section: asdict(self.head),
-        }
+        sections = {"backbone": self.backbone, "text": self.text, self.architecture.section: self.head}
+        values = {name: asdict(section) for name, section in sections.items() if fields(section)}
+        return {"model": self.model, "image_size": self.image_size} | values

@@ -1,6 +1,6 @@
 """Everything that a training run can be told."""
 
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, dataclass
 from typing import Literal
 
 import yaml
@@ -9,7 +9,7 @@ from refseg_fast.data.datasets import DataConfig
 from refseg_fast.errors import InputError
 from refseg_fast.models import ModelConfig, SegmentationModel
 from refseg_fast.models.registry import MODELS
-from refseg_fast.settings import Settings, from_settings, require_at_least
+from refseg_fast.settings import Settings, from_settings, require_at_least, take_settings
 from refseg_fast.training.recipe import Recipe
 
 # What may differ when a run resumes.
@@ -82,13 +82,10 @@ class TrainConfig:
 
     @classmethod
     def from_settings(cls, architecture: type[SegmentationModel], settings: Settings) -> "TrainConfig":
-        run, data = (
-            {field.name: settings[field.name] for field in fields(part) if field.name in settings}
-            for part in (RunConfig, DataConfig)
-        )
+        settings = dict(settings)
         config = cls(
-            from_settings(RunConfig, run),
-            from_settings(DataConfig, data),
+            from_settings(RunConfig, take_settings(RunConfig, settings)),
+            from_settings(DataConfig, take_settings(DataConfig, settings)),
             ModelConfig.from_settings(architecture, settings),
             from_settings(Recipe, settings.get("recipe", {}), "recipe."),
         )

@@ -13,7 +13,7 @@ class Curves:
         from torch.utils.tensorboard import SummaryWriter
 
         # Hides what a killed run logged after the state that this one resumes from.
-        self._writer = folder and SummaryWriter(folder / "logs", purge_step=first_step + 1)
+        self._writer = SummaryWriter(folder / "logs", purge_step=first_step + 1) if folder else None
         self._recent: list[tuple[float, float]] = []
 
     def __enter__(self) -> Self:

@@ -1,6 +1,5 @@
 """A whole config: the user's settings, over a checkpoint's or a run's, over a preset's."""
 
-import os
 from pathlib import Path
 
 from refseg_fast.checkpoints import read_description, read_model_config
@@ -15,9 +14,9 @@ DEFAULT_MODEL = "vlt"
 
 def resolve_config(settings: Settings) -> TrainConfig:
     """`settings` have the keys of a YAML file. `model` may also be a class, and a path a `Path`."""
-    asked = _with_plain_paths(settings)
+    asked = dict(settings)
     choice = asked.pop("model", None)
-    if isinstance(asked.get("data"), str) and asked["data"]:
+    if asked.get("data"):
         asked["data"] = str(Path(asked["data"]).expanduser().absolute())
     if asked.get("resume"):
         return _resumed(asked, choice)
@@ -57,13 +56,3 @@ def _resumed(asked: Settings, choice: str | type | None) -> TrainConfig:
             "or start a new run with --init"
         )
     return config
-
-
-def _with_plain_paths(settings: Settings) -> Settings:
-    plain = dict(settings)
-    for name, value in settings.items():
-        if isinstance(value, dict):
-            plain[name] = _with_plain_paths(value)
-        elif isinstance(value, os.PathLike):
-            plain[name] = os.fspath(value)
-    return plain

@@ -99,7 +99,7 @@ class Trainer:
                 validates = self._validation_is_due()
                 if not validates and self.step % STEPS_BETWEEN_CHECKS[self.device.type]:
                     continue
-                loss, stop, save_is_due = self._agree(torch.stack(losses).mean(), signals)
+                loss, stop, save_is_due = self._synchronize(torch.stack(losses).mean(), signals)
                 speed = len(losses) * config.recipe.batch_size / (time.monotonic() - checked_at)
                 advance(len(losses), curves.add_steps(self.step, len(losses), loss, speed, learning_rate))
                 if validates:
@@ -116,7 +116,7 @@ class Trainer:
         before, now = ((step * count) // self.length for step in (self.step - 1, self.step))
         return now > before or self.step == self.last_step
 
-    def _agree(self, loss: Tensor, signals: list[int]) -> tuple[float, int, bool]:
+    def _synchronize(self, loss: Tensor, signals: list[int]) -> tuple[float, int, bool]:
         """The global loss, a stop signal that any process got, and whether any timer asks for a save."""
         due = time.monotonic() - self.saved_at >= 60 * self.config.run.save_minutes
         flags = loss.new_tensor([signal.SIGINT in signals, signal.SIGTERM in signals, due])
@@ -163,7 +163,7 @@ class Trainer:
             state = {
                 "config": self.config.settings(),
                 "data": self.data_key,
-                "scaler": scaler and scaler.state_dict(),
+                "scaler": scaler.state_dict() if scaler else None,
             }
             self.folder.save_state(self.checkpoint, self.take_step.optimizer, state)
         self.saved_step, self.saved_at = self.step, time.monotonic()

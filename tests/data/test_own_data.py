@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from refseg_fast.data import json_lines, masks
+from refseg_fast.data import masks
 from refseg_fast.data.datasets import DataConfig, open_split
+from refseg_fast.data.formats import json_lines
 from refseg_fast.errors import InputError
 from refseg_fast.text import parsers
 from tests.datasets import box, write_lines

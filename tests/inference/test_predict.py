@@ -14,7 +14,7 @@ from refseg_fast.data.images import read_image
 from refseg_fast.data.shapes import ShapeScene
 from refseg_fast.errors import InputError
 from refseg_fast.inference.segmenter import PhraseWarning
-from tests.commands import finish, start
+from tests.launch import finish, start
 
 PICTURE = ShapeScene("val", 0).image()[:100]
 GREY = np.array(Image.fromarray(PICTURE).convert("L"))

@@ -9,7 +9,8 @@ import torch
 
 import refseg_fast
 from refseg_fast.data import shapes
-from tests.commands import train
+from refseg_fast.errors import InputError
+from tests.launch import parse_config, train
 from tests.releases import record
 
 
@@ -67,3 +68,10 @@ def test_a_run_s_config_file_starts_another(release, model, monkeypatch):
     assert train("--config", release / model / "config.yaml", *flags) == 0
     new, old = (refseg_fast.load(release / name, "cpu").model.config for name in ("new", model))
     assert new == old
+
+
+@pytest.mark.parametrize("source", [["--config", "vlt/config.yaml"], ["--resume", "--out", "vlt"]])
+def test_a_stored_section_of_the_other_model_excuses_no_flag(release, monkeypatch, source):
+    monkeypatch.chdir(release)
+    with pytest.raises(InputError, match="pass --model lscm"):
+        parse_config([*source, "--init", "vlt", "--lscm.alpha", 0.5])

@@ -7,7 +7,7 @@ from PIL import Image
 from pycocotools import mask as coco
 
 import refseg_fast
-from refseg_fast import evaluate
+from refseg_fast import evaluate, scoring
 from refseg_fast.data import shapes
 from refseg_fast.data.datasets import DataConfig, open_split
 from refseg_fast.data.images import place
@@ -15,8 +15,8 @@ from refseg_fast.errors import InputError
 from refseg_fast.inference.protocols import protocol_masks
 from refseg_fast.scoring.scores import Result, summarize
 from refseg_fast.text import parsers
-from tests.commands import finish, torchrun
 from tests.datasets import box, write_refer
+from tests.launch import finish, torchrun
 
 
 @pytest.fixture
@@ -111,3 +111,22 @@ def test_processes_count_the_same_samples(trained, own_data, scored, processes):
     for together, alone in zip(map(json.loads, out.splitlines()), scored(*arguments), strict=True):
         assert together["samples"] == alone["samples"]
         assert together["mean_iou"] == pytest.approx(alone["mean_iou"], abs=1e-4)
+
+
+def test_the_python_call_gives_what_the_command_prints(trained, own_data, scored):
+    (scores,) = scoring.evaluate(trained["vlt"], data=own_data, split="train", device="cpu")
+    assert [scores] == scored(trained["vlt"], "--data", own_data, "--split", "train")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"protocol": "crf"}, "protocol must be standard or vlt or lscm, not 'crf'"),
+        ({"batch_size": 0}, "batch_size must be at least 1"),
+        ({"masks": "folder"}, "either a checkpoint or a folder"),
+        ({"datset": "refcoco"}, "no setting datset"),
+    ],
+)
+def test_mistakes(options, message):
+    with pytest.raises(InputError, match=message):
+        scoring.evaluate("run", **options)

@@ -5,7 +5,7 @@ from refseg_fast import cli, devices
 from refseg_fast.errors import InputError
 from refseg_fast.models import build_model, model_preset
 from refseg_fast.training.objective import build_optimizer, summed_loss
-from tests.commands import parse_config
+from tests.launch import parse_config
 
 
 def test_presets_files_and_flags(tmp_path):

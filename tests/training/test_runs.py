@@ -16,8 +16,8 @@ from refseg_fast.checkpoints import load_checkpoint, read_description
 from refseg_fast.data import shapes
 from refseg_fast.errors import InputError
 from refseg_fast.training import step
-from tests.commands import finish, start, torchrun, train
 from tests.datasets import write_lines
+from tests.launch import finish, start, torchrun, train
 
 
 @pytest.fixture(autouse=True)

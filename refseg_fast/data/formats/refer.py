@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from refseg_fast.data import masks
-from refseg_fast.data.annotations import Annotation, Source
+from refseg_fast.data.formats.source import Annotation, Source
 from refseg_fast.errors import InputError
 
 DEFAULT_PARTITIONS = {"refcoco": "unc", "refcoco+": "unc", "refcocog": "umd", "refclef": "unc"}
@@ -21,8 +21,11 @@ class _PlainUnpickler(pickle.Unpickler):
 
 
 class ReferSource(Source):
+    names = tuple(DEFAULT_PARTITIONS)
+
     def __init__(self, root: Path, dataset: str, partition: str | None) -> None:
-        self.dataset, self.partition = dataset, partition or DEFAULT_PARTITIONS[dataset]
+        super().__init__(root, dataset, partition)
+        self.partition = partition or DEFAULT_PARTITIONS[dataset]
         self.instances_file = root / dataset / "instances.json"
         self.refs_file = root / dataset / f"refs({self.partition}).p"
         if not self.instances_file.is_file():
@@ -41,6 +44,10 @@ class ReferSource(Source):
         if not found:
             raise InputError(f"{root} has no images: put them in one of {', '.join(folders)}")
         self.image_folder = found[0]
+
+    @classmethod
+    def datasets_at(cls, path: Path) -> list[str]:
+        return [name for name in cls.names if (path / name).is_dir()]
 
     def inputs(self, split: str) -> list[Path]:
         return [self.instances_file, self.refs_file, self.image_folder]

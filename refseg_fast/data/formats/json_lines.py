@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from refseg_fast.data import masks
-from refseg_fast.data.annotations import Annotation, Source
+from refseg_fast.data.formats.source import Annotation, Source
 from refseg_fast.data.records import image_key
 from refseg_fast.errors import InputError
 from refseg_fast.text.parsers import clean_text
@@ -21,16 +21,14 @@ HELD_OUT = 0.1
 class JsonLinesSource(Source):
     upright = True
 
-    def __init__(self, file: Path) -> None:
-        self.file, self.dataset = file, file.name
-
-    def inputs(self, split: str) -> list[Path]:
-        return [self.file]
+    @classmethod
+    def datasets_at(cls, path: Path) -> list[str]:
+        return [path.name] if path.is_file() else []
 
     def read(self, split: str) -> tuple[list[Annotation], list[str]]:
         labelled = list(self._lines())
         if not labelled:
-            raise InputError(f"{self.file} is empty: write one JSON object per line")
+            raise InputError(f"{self.path} is empty: write one JSON object per line")
         unlabelled = [annotation for annotation, label in labelled if label is None]
         if len(unlabelled) == len(labelled):
             held_out = self._held_out({annotation.image for annotation in unlabelled})
@@ -54,23 +52,23 @@ class JsonLinesSource(Source):
     def _held_out(self, images: set[Path]) -> set[Path]:
         """Chosen by name, so that the order of the lines and the place of the folder change nothing."""
         if len(images) < 2:
-            raise InputError(f"{self.file} has one image, and validation needs another: add more")
+            raise InputError(f"{self.path} has one image, and validation needs another: add more")
         ranked = sorted(
-            images, key=lambda path: image_key(os.fsencode(os.path.relpath(path, self.file.parent)))
+            images, key=lambda path: image_key(os.fsencode(os.path.relpath(path, self.path.parent)))
         )
         return set(ranked[: max(1, round(HELD_OUT * len(images)))])
 
     def _lines(self) -> Iterator[tuple[Annotation, str | None]]:
         try:
-            with self.file.open(encoding="utf-8-sig") as file:
+            with self.path.open(encoding="utf-8-sig") as file:
                 for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
                     try:
                         if line.strip():
                             yield self._annotation(line, number)
                     except InputError as error:
-                        raise InputError(f"{self.file}, line {number}: {error}") from None
+                        raise InputError(f"{self.path}, line {number}: {error}") from None
         except UnicodeDecodeError:
-            raise InputError(f"{self.file} is not UTF-8 text: save it as UTF-8") from None
+            raise InputError(f"{self.path} is not UTF-8 text: save it as UTF-8") from None
 
     def _annotation(self, line: str, number: int) -> tuple[Annotation, str | None]:
         entry = _checked(line)
@@ -81,20 +79,20 @@ class JsonLinesSource(Source):
             or not all(isinstance(t, str) and clean_text(t) for t in texts)
         ):
             raise InputError('"text" must be a phrase or a list of phrases, none of them blank')
-        mask_file = self._path(entry["mask"]) if isinstance(entry["mask"], str) else None
+        mask_file = self._resolved(entry["mask"]) if isinstance(entry["mask"], str) else None
         if mask_file:
             mask = functools.partial(_read_mask, mask_file, entry.get("mask_value"))
         else:
             mask = functools.partial(_read_segmentation, entry["mask"])
         sentences = [(f"{number}_{index}", text) for index, text in enumerate(texts)]
         annotation = Annotation(
-            self._path(entry["image"]), f"{self.file.name}, line {number}", sentences, mask, mask_file
+            self._resolved(entry["image"]), f"{self.path.name}, line {number}", sentences, mask, mask_file
         )
         return annotation, (entry.get("split") or "").strip() or None
 
-    def _path(self, written: str) -> Path:
+    def _resolved(self, written: str) -> Path:
         # One image must have one path, or it could land on both sides of the split.
-        return Path(os.path.normpath(self.file.parent / written.replace("\\", "/")))
+        return Path(os.path.normpath(self.path.parent / written.replace("\\", "/")))
 
 
 def _checked(line: str) -> dict[str, Any]:

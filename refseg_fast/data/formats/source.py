@@ -23,14 +23,23 @@ class Annotation(NamedTuple):
 class Source:
     """A dataset on disk."""
 
-    dataset: str
+    names: tuple[str, ...] = ()
+    """The values of `--dataset` that mean this layout."""
     partition: str | None = None
     upright = False
     """Whether masks go with the image as it is displayed. The public datasets' go with the stored pixels."""
 
+    def __init__(self, path: Path, dataset: str, partition: str | None) -> None:
+        self.path, self.dataset = path, dataset
+
+    @classmethod
+    def datasets_at(cls, path: Path) -> list[str]:
+        """The names of the datasets that this file or folder holds in this layout."""
+        raise NotImplementedError
+
     def inputs(self, split: str) -> list[Path]:
         """The annotation files and image folders. Prepared data is cached under their paths."""
-        raise NotImplementedError
+        return [self.path]
 
     def read(self, split: str) -> tuple[list[Annotation], list[str]]:
         """The split's objects, and notes for the user."""

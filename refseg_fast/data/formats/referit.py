@@ -5,17 +5,17 @@ import json
 from pathlib import Path
 
 from refseg_fast.data import masks
-from refseg_fast.data.annotations import Annotation, Source
+from refseg_fast.data.formats.source import Annotation, Source
 from refseg_fast.errors import InputError
 
 QUERY_PREFIX = "referit_query_"
 
 
 class ReferItSource(Source):
-    dataset = "referit"
+    names = ("referit",)
 
-    def __init__(self, root: Path) -> None:
-        self.root = root
+    def __init__(self, root: Path, dataset: str, partition: str | None) -> None:
+        super().__init__(root, dataset, partition)
         self.queries = {
             path.stem.removeprefix(QUERY_PREFIX): path for path in root.glob(f"{QUERY_PREFIX}*.json")
         }
@@ -23,6 +23,10 @@ class ReferItSource(Source):
             raise InputError(
                 f"{root} has no {QUERY_PREFIX}*.json: --data is the folder with those, images/ and mask/"
             )
+
+    @classmethod
+    def datasets_at(cls, path: Path) -> list[str]:
+        return ["referit"] if any(path.glob(f"{QUERY_PREFIX}*.json")) else []
 
     def inputs(self, split: str) -> list[Path]:
         if split not in self.queries:
@@ -40,8 +44,8 @@ class ReferItSource(Source):
         if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
             raise TypeError(f"{name} has no list of expressions")
         image, mask = (
-            self.root / "images" / f"{name.rpartition('_')[0]}.jpg",
-            self.root / "mask" / f"{name}.mat",
+            self.path / "images" / f"{name.rpartition('_')[0]}.jpg",
+            self.path / "mask" / f"{name}.mat",
         )
         sentences = [(f"{name}_{number}", text) for number, text in enumerate(texts)]
         return Annotation(image, f"region {name}", sentences, functools.partial(_read_mask, mask), mask)

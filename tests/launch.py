@@ -8,13 +8,17 @@ from pathlib import Path
 ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "OMP_NUM_THREADS": "1"}
 
 
-def train(*arguments):
+def forget_precision():
+    """Accelerate keeps a process's first precision for good."""
     from accelerate.state import AcceleratorState
 
+    AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def train(*arguments):
     from refseg_fast.train import main
 
-    # Accelerate keeps a process's first precision for good.
-    AcceleratorState._reset_state(reset_partial_state=True)
+    forget_precision()
     return main(["--device", "cpu", *map(str, arguments)])
 
 
