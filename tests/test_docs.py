@@ -3,17 +3,18 @@
 import re
 import shlex
 import shutil
+import textwrap
 from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
 
-from refseg_fast import evaluate, predict
+from refseg_fast import evaluate, predict, train
 from refseg_fast.data.datasets import DataConfig, open_split
 from refseg_fast.data.shapes import ShapeScene
 from refseg_fast.models import build_model
-from tests.launch import parse_config
+from tests.launch import finish, forget_precision, parse_config, start
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -41,7 +42,16 @@ def user_folder(trained, tmp_path, monkeypatch):
 def test_python(block, user_folder, request):
     if "refseg_fast.trees" in block:
         request.getfixturevalue("tree_parser")
-    exec(block, {})
+    forget_precision()
+    exec(textwrap.dedent(block), {"__name__": "__main__"})
+
+
+def test_adding_a_model_as_the_manual_says(tmp_path):
+    page = PAGES["extending.md"].read_text()
+    (tmp_path / "my_models.py").write_text(textwrap.dedent(re.search("```python\n(.*?)```", page, re.S)[1]))
+    for command in re.findall(r"^ +python (-m .*)", page, re.M):
+        out, _ = finish(start(*shlex.split(command), "--device", "cpu", cwd=tmp_path))
+    assert (tmp_path / out.strip()).is_file()
 
 
 @pytest.mark.parametrize("block", blocks("bash"))
@@ -49,7 +59,8 @@ def test_commands(block, user_folder, monkeypatch):
     monkeypatch.setattr("refseg_fast.scoring.evaluate", lambda **options: None)
     commands = {"train": parse_config, "evaluate": evaluate.main, "predict": predict.main}
     for name, arguments in re.findall(r"python -m refseg_fast\.(train|evaluate|predict)(.*)", block):
-        commands[name](shlex.split(arguments, comments=True))
+        command = train.main if "--print_config" in arguments else commands[name]
+        command(shlex.split(arguments, comments=True))
 
 
 @pytest.mark.parametrize("block", blocks("yaml"))

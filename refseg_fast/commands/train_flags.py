@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -50,14 +51,10 @@ def parse_settings(argv: Sequence[str]) -> Settings:
         given = parser.parse_args(flags, defaults=False).as_dict()
     except jsonargparse.ArgumentError as error:
         raise InputError(f"{' '.join(str(error).split())[:300]} (see --help)") from None
-    for file in files:
-        for section, names in WHOLE_SECTIONS.items():
-            if (
-                architecture
-                and architecture.section != section
-                and {*names.split()} <= {*file.get(section, ())}
-            ):
-                del file[section]
+    for file, (section, names) in itertools.product(files, WHOLE_SECTIONS.items()):
+        is_whole = set(names.split()) <= set(file.get(section, ()))
+        if is_whole and architecture and architecture.section != section:
+            del file[section]
     return merged({}, *files, given, {"model": model} if model else {})
 
 
