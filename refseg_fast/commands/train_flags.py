@@ -37,8 +37,8 @@ def parse_settings(argv: Sequence[str]) -> Settings:
     first.add_argument("--config", action="append", default=[])
     first.add_argument("--model")
     known, flags = first.parse_known_args(argv)
-    texts = [_read_file(name) for name in known.config]
-    model = known.model or next(filter(None, map(_model_in, reversed(texts))), None)
+    files = [_read_file(name) for name in known.config]
+    model = known.model or merged({}, *files).get("model")
     architecture = find_model(model) if model else None
     parser = _parser(architecture, {})
     # A switch needs no value.
@@ -46,16 +46,17 @@ def parse_settings(argv: Sequence[str]) -> Settings:
         f"{word}=true" if word in SWITCHES and following not in ("true", "false") else word
         for word, following in zip(flags, [*flags[1:], None], strict=False)
     ]
-    try:
-        files = [parser.parse_string(text, defaults=False).as_dict() for text in texts if text.strip()]
-        given = parser.parse_args(flags, defaults=False).as_dict()
-    except jsonargparse.ArgumentError as error:
-        raise InputError(f"{' '.join(str(error).split())[:300]} (see --help)") from None
     for file, (section, names) in itertools.product(files, WHOLE_SECTIONS.items()):
-        is_whole = set(names.split()) <= set(file.get(section, ()))
+        is_whole = isinstance(file.get(section), dict) and set(names.split()) <= file[section].keys()
         if is_whole and architecture and architecture.section != section:
             del file[section]
-    return merged({}, *files, given, {"model": model} if model else {})
+    try:
+        layers = [parser.parse_object(file, defaults=False) for file in files]
+        layers.append(parser.parse_args(flags, defaults=False))
+    except jsonargparse.ArgumentError as error:
+        raise InputError(f"{' '.join(str(error).split())[:300]} (see --help)") from None
+    given = merged({}, *(layer.clone(with_meta=False).as_dict() for layer in layers))
+    return given | {"model": model} if model else given
 
 
 def format_help(config: TrainConfig) -> str:
@@ -92,17 +93,15 @@ def _parser(architecture: type[SegmentationModel] | None, defaults: Settings) ->
     return parser
 
 
-def _read_file(name: str) -> str:
-    if ":" in name and not os.path.exists(name):  # noqa: PTH110 - Path.exists fails on a long text
-        return name  # The YAML itself.
+def _read_file(name: str) -> Settings:
+    """`name` may also be the YAML itself."""
+    is_yaml = ":" in name and not os.path.exists(name)  # noqa: PTH110 - Path.exists fails on a long text
     try:
-        return Path(name).expanduser().read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
-        raise InputError(f"cannot read --config {name} ({error}): give a YAML file in UTF-8") from None
-
-
-def _model_in(text: str) -> str | None:
-    """The parser reports a broken file, later."""
-    with contextlib.suppress(yaml.YAMLError, KeyError, TypeError):
-        return str(yaml.safe_load(text)["model"] or "")
-    return None
+        text = name if is_yaml else Path(name).expanduser().read_text(encoding="utf-8-sig")
+        settings = jsonargparse.get_loader("yaml")(text) or {}
+    except (OSError, UnicodeDecodeError, yaml.YAMLError) as error:
+        cause = " ".join(str(error).split())[:200]
+        raise InputError(f"cannot read --config {name} ({cause}): give a YAML file in UTF-8") from None
+    if not isinstance(settings, dict):
+        raise InputError(f"--config {name} holds no settings: write one `name: value` a line")
+    return settings

@@ -51,3 +51,10 @@ def test_flags_override_files_wherever_they_stand():
 def test_a_run_s_config_file_serves_the_other_model_too():
     config = parse_config(["--config", parse_config(["--seed", 7]).yaml(), "--model", "lscm"])
     assert config == parse_config(["--seed", 7, "--model", "lscm"])
+
+
+def test_a_section_s_own_file_and_a_file_of_comments(tmp_path):
+    (tmp_path / "recipe.yaml").write_text("learning_rate: 1e-4")
+    (tmp_path / "empty.yaml").write_text("# Nothing yet.")
+    config = parse_config(["--recipe", tmp_path / "recipe.yaml", "--config", tmp_path / "empty.yaml"])
+    assert config == parse_config(["--config", "recipe: {learning_rate: 1e-4}"]) != parse_config([])
