@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from benchmarks import measure
 from benchmarks.measure import DEVICE, MAIN_DTYPE, OTHER_DTYPE
 from refseg_fast import ops
-from refseg_fast.ops.cases import VARIANTS, make_case
+from refseg_fast.ops.cases import make_case
 from refseg_fast.reference import ops as reference
+from tests.variants import WORD_VARIANTS
 
 # The large batch, rows (queries or pixels) and channels.
 PIXEL_BATCH = 32 if DEVICE.type == "cuda" else 8
 PAPER_SHAPES = {"query_attention": (32, 16, 256), "propagate": (32, 0, 1000)} | dict.fromkeys(
-    VARIANTS[2:], (PIXEL_BATCH, 1600, 1000)
+    WORD_VARIANTS[2:], (PIXEL_BATCH, 1600, 1000)
 )
 # Batch, words, rows, channels.
 OTHER_SHAPES = [(6, 1, 169, 2048), (3, 64, 900, 2048), (2, 9, 14_400, 64), (4, 33, 2704, 300)]
@@ -119,7 +120,7 @@ def _row(
 
 
 @pytest.mark.parametrize(("large", "real"), [(True, False), (True, True), (False, False)])
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", WORD_VARIANTS)
 @pytest.mark.parametrize("backward", [True, False])
 def test_paper_shapes(compare, backward, variant, large, real):
     batch, rows, channels = PAPER_SHAPES[variant]
@@ -140,7 +141,7 @@ def test_paper_shapes(compare, backward, variant, large, real):
 
 
 @pytest.mark.parametrize("real", [False, True])
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", WORD_VARIANTS)
 def test_other_precision(compare, variant, real):
     batch, rows, channels = PAPER_SHAPES[variant]
     shape = (batch, 20, rows, channels)
@@ -148,7 +149,7 @@ def test_other_precision(compare, variant, real):
 
 
 @pytest.mark.parametrize("shape", OTHER_SHAPES, ids=str)
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", WORD_VARIANTS)
 @pytest.mark.parametrize("dtype", [MAIN_DTYPE, OTHER_DTYPE], ids=measure.dtype_name)
 def test_other_shapes(compare, dtype, variant, shape):
     _row(compare, "Other shapes, forward + backward", variant, shape, dtype=dtype, target=1)

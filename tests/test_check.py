@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from refseg_fast import check
-from refseg_fast.ops.cases import VARIANTS
-from refseg_fast.ops.choice import BACKENDS, CPU
+from refseg_fast import check, cli, ops
+from refseg_fast.errors import InputError
+from refseg_fast.ops.cases import variants
+from refseg_fast.ops.registry import BACKENDS, CPU
 
 
 def row_of(variant, report):
@@ -28,7 +29,7 @@ def test_reports_versions_and_every_backend():
     assert f"torch {torch.__version__}" in report
     for name, backend in BACKENDS.items():
         assert f"{name}: " + (f"not usable: {backend.unusable}" if backend.unusable else "usable") in report
-    for variant in VARIANTS:
+    for variant in variants("cpu"):
         assert [float(share) <= 1 for share in row_of(variant, report)] == [True] * 3
 
 
@@ -38,7 +39,8 @@ def test_reports_versions_and_every_backend():
 def test_a_planted_mismatch_exits_non_zero(name, factor, monkeypatch, capsys):
     right = CPU.kernel(name)
     replace_kernel(monkeypatch, name, lambda *inputs: tuple(t * factor for t in right(*inputs)))
-    monkeypatch.setattr(sys, "argv", ["check", "--backend", "cpu"])
+    monkeypatch.setattr(cli, "keep_memory_warm", lambda: None)
+    monkeypatch.setattr(sys, "argv", ["check", "--backend", "cpu", "--operator", "gather", "propagate"])
     with pytest.raises(SystemExit) as ending:
         runpy.run_module("refseg_fast.check", run_name="__main__")
     assert ending.value.code == 1
@@ -59,14 +61,33 @@ def test_a_kernel_that_raises_fails_and_the_rest_still_run(monkeypatch, capsys):
 
 
 def test_a_refusal_is_explained_and_is_no_failure(monkeypatch, capsys):
-    monkeypatch.setattr(CPU, "refusal", lambda operator, _: "too small" if operator == "gather" else None)
+    monkeypatch.setattr(
+        CPU, "refusal", lambda sizes, device, dtype: "too small" if dtype == torch.float16 else None
+    )
     assert check.main(["--backend", "cpu"]) == 0
     report = capsys.readouterr().out
-    assert row_of("gather", report) == ["refused"] * 3
+    assert row_of("gather", report)[2] == "refused"
     assert "too small" in report
 
 
 def test_no_usable_backend_claims_no_match(monkeypatch, capsys):
     monkeypatch.setattr(CPU, "unusable", "it is not compiled")
-    assert check.main(["--backend", "cpu"]) == 0
-    assert "Nothing was compared" in capsys.readouterr().out
+    assert check.main(["--backend", "cpu"]) == 1
+    assert "Nothing was compared for cpu" in capsys.readouterr().out
+
+
+def test_every_operator_is_covered():
+    operators = {name for name in ops.__all__ if name.islower()} - {
+        "backend_for",
+        "tree_adjacency",
+        "use_backend",
+    }
+    assert {operator.name for name in BACKENDS for operator in variants(name).values()} == operators
+
+
+def test_mistakes(monkeypatch):
+    with pytest.raises(InputError, match="unknown operator 'gahter'"):
+        check.main(["--operator", "gahter"])
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(InputError, match="no GPU"):
+        check.main(["--tune"])

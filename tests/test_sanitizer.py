@@ -2,7 +2,7 @@
 
 import pytest
 
-from refseg_fast.ops.choice import CPU
+from refseg_fast.ops.registry import CPU
 from tests.cuda import sanitized
 
 pytestmark = sanitized.needs_linux

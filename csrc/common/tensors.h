@@ -62,6 +62,18 @@ class Call {
     return tensor;
   }
 
+  // A few contiguous float32 values, which are not matrices.
+  float* read_floats(const Tensor& tensor, Sizes sizes) const {
+    check(tensor, sizes, ScalarType::Float);
+    STD_TORCH_CHECK(tensor.is_contiguous(), "the tensor is not contiguous");
+    return static_cast<float*>(const_cast<void*>(tensor.const_data_ptr()));
+  }
+  Tensor allocate_floats(float*& values, Sizes sizes) const {
+    Tensor tensor = empty(sizes, aoti_torch_dtype_float32());
+    values = read_floats(tensor, sizes);
+    return tensor;
+  }
+
   void check(const Tensor& tensor, Sizes sizes, ScalarType dtype) const {
     int32_t device_type;
     TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &device_type));

@@ -82,7 +82,7 @@ class CellStages {
   // Reads only the sums of earlier stages: other threads are writing this stage's.
   template <Stage S>
   Statistics statistics(int64_t sample, int norm) const {
-    const bool forward = S > (norm < kO ? kGateMoments : kCellMoments);
+    const bool forward = S <= kResults && S > (norm < kO ? kGateMoments : kCellMoments);
     const bool backward = S > (norm < kO ? kGateGradientSums : kCellGradientSums);
     double means[4] = {};
     for (int64_t chunk = 0; chunk < chunks.per_sample; ++chunk) {
@@ -92,9 +92,12 @@ class CellStages {
         if (backward) means[2 + i] += part.backward[norm][i] / (p.pixel_count * C);
       }
     }
+    if constexpr (kKept == kSlots) {
+      const float* pair = p.statistics + (sample * kNorms + norm) * 2;
+      return {pair[0], pair[1], float(means[2]), float(means[3])};
+    }
     const double variance = max(0.0, means[1] - means[0] * means[0]);
-    return {float(means[0]), float(1 / __builtin_sqrt(variance + kNormEpsilon)), float(means[2]),
-            float(means[3])};
+    return {float(means[0]), float(1 / __builtin_sqrt(variance + kNormEpsilon)), 0, 0};
   }
 
   template <Stage S>
@@ -102,6 +105,10 @@ class CellStages {
     const int64_t task = sample * chunks.per_sample + chunk;
     Statistics norms[kNorms];
     for (int norm = 0; norm < kNorms; ++norm) norms[norm] = statistics<S>(sample, norm);
+    for (int norm = 0; S == kResults && chunk == 0 && norm < kNorms; ++norm) {
+      p.statistics[(sample * kNorms + norm) * 2] = norms[norm].mean;
+      p.statistics[(sample * kNorms + norm) * 2 + 1] = norms[norm].inverse_deviation;
+    }
     const Rows grad_parameters = partials.from(task * kCellParameterRows);
     if constexpr (S == kGradients) fill_zero(grad_parameters, kCellParameterRows, C);
     RowBuffer gate_buffer(kHeight, 4 * C), cell_buffer(kHeight, C), hidden_buffer(kHeight, C),
@@ -243,7 +250,7 @@ void conv_lstm_cell(const ConvLstmCellForward& p) {
 
 void conv_lstm_cell_backward(const ConvLstmCellBackward& p) {
   const CellStages stages(p);
-  stages.run<kGateMoments, kCellMoments, kCellGradientSums, kGateGradientSums, kGradients>();
+  stages.run<kCellMoments, kCellGradientSums, kGateGradientSums, kGradients>();
   for (int64_t row = kCellParameterRows; row < stages.tasks * kCellParameterRows; ++row) {
     add_multiple(stages.partials[row % kCellParameterRows], stages.partials[row], 1, p.channels);
   }

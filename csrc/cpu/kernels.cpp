@@ -1,6 +1,8 @@
 // Compiled once per instruction set. Everything but the table has internal linkage.
+#include "cpu/batch_norm.h"
 #include "cpu/conv_lstm_cell.h"
 #include "cpu/distribute.h"
+#include "cpu/frozen_norm.h"
 #include "cpu/gather.h"
 #include "cpu/mutan.h"
 #include "cpu/sum_taps.h"
@@ -10,10 +12,14 @@
 namespace refseg::cpu {
 
 const KernelTable KERNEL_TABLE{
-    word_attention, word_attention_backward, gather,   gather_backward,
-    distribute,     distribute_backward,     mutan,    mutan_backward,
-    conv_lstm_cell, conv_lstm_cell_backward, sum_taps, sum_taps_backward,
-    word_linear,
+    word_attention, word_attention_backward,
+    gather,         gather_backward,
+    distribute,     distribute_backward,
+    mutan,          mutan_backward,
+    conv_lstm_cell, conv_lstm_cell_backward,
+    sum_taps,       sum_taps_backward,
+    word_linear,    frozen_norm,
+    batch_norm,     batch_norm_backward,
 };
 
 }  // namespace refseg::cpu

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "common/operators.h"
-#include "cpu/helper_operators.h"
+#include "cpu/operators.h"
 #include "cpu/runtime.h"
 
 namespace refseg::cpu {
@@ -62,20 +62,23 @@ struct Cpu {
   static void run(const SumTapsForward& p, const Call&) { kernels->sum_taps(p); }
   static void run(const SumTapsBackward& p, const Call&) { kernels->sum_taps_backward(p); }
   static void run(const WeightProducts& p, const Call&) { kernels->word_linear(p); }
+  static void run(const FrozenNorm& p, const Call&) { kernels->frozen_norm(p); }
+  static void run(const BatchNormForward& p, const Call&) { kernels->batch_norm(p); }
+  static void run(const BatchNormBackward& p, const Call&) { kernels->batch_norm_backward(p); }
 };
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY(refseg_fast_cpu, library) {
   Operators<Cpu>::define(library);
-  HelperOperators<Cpu>::define(library);
+  CpuOperators<Cpu>::define(library);
   library.def("instruction_sets() -> str");
   library.def("use_instruction_set(str name) -> ()");
 }
 
 STABLE_TORCH_LIBRARY_IMPL(refseg_fast_cpu, CPU, library) {
   Operators<Cpu>::implement(library);
-  HelperOperators<Cpu>::implement(library);
+  CpuOperators<Cpu>::implement(library);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(refseg_fast_cpu, CompositeExplicitAutograd, library) {

@@ -4,7 +4,7 @@
 #pragma once
 
 #include "common/problems.h"
-#include "cpu/helper_problems.h"
+#include "cpu/problems.h"
 
 namespace refseg::cpu {
 
@@ -22,6 +22,9 @@ struct KernelTable {
   void (*sum_taps)(const SumTapsForward&);
   void (*sum_taps_backward)(const SumTapsBackward&);
   void (*word_linear)(const WeightProducts&);
+  void (*frozen_norm)(const FrozenNorm&);
+  void (*batch_norm)(const BatchNormForward&);
+  void (*batch_norm_backward)(const BatchNormBackward&);
 };
 
 extern const KernelTable baseline_kernels, avx2_kernels, avx512_kernels;

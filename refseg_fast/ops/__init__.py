@@ -9,28 +9,35 @@ B is the batch, T words, N pixels, Q queries, C and D channels. For every operat
 """
 
 from refseg_fast.ops.attend import attend
-from refseg_fast.ops.choice import BackendError, backend_for, use_backend
+from refseg_fast.ops.batch_norm import batch_norm
+from refseg_fast.ops.choice import backend_for
 from refseg_fast.ops.conv_lstm_cell import conv_lstm_cell
 from refseg_fast.ops.distribute import distribute
+from refseg_fast.ops.frozen_norm import frozen_norm
 from refseg_fast.ops.gather import gather
 from refseg_fast.ops.mutan import mutan
 from refseg_fast.ops.propagate import propagate, tree_adjacency
 from refseg_fast.ops.query_attention import query_attention
+from refseg_fast.ops.registry import BackendError, use_backend
 from refseg_fast.ops.sum_taps import sum_taps
+from refseg_fast.ops.unit_length import unit_length
 from refseg_fast.ops.word_linear import word_linear
 
 __all__ = [
     "BackendError",
     "attend",
     "backend_for",
+    "batch_norm",
     "conv_lstm_cell",
     "distribute",
+    "frozen_norm",
     "gather",
     "mutan",
     "propagate",
     "query_attention",
     "sum_taps",
     "tree_adjacency",
+    "unit_length",
     "use_backend",
     "word_linear",
 ]

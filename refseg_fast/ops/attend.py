@@ -1,11 +1,20 @@
 """Attention whose weights nobody reads, for VLT's transformer."""
 
+import dataclasses
+
 import torch.nn.functional as F
 from torch import Tensor
 
+from refseg_fast.ops.cases import Shape
+from refseg_fast.ops.choice import Kernel
 from refseg_fast.ops.formulas import real_rows
 from refseg_fast.ops.operator import Operator
-from refseg_fast.ops.query_attention import checked_inputs, word_attention_fake
+from refseg_fast.ops.query_attention import (
+    checked_inputs,
+    word_attention_case,
+    word_attention_fake,
+    word_attention_sizes,
+)
 
 
 def attend(
@@ -34,4 +43,8 @@ _OPERATOR = Operator(
     results=["output"],
     formula=_formula,
     fake=lambda *inputs: word_attention_fake(*inputs)[0],
+    sizes=word_attention_sizes,
+    cases={"attend": lambda draw: word_attention_case(dataclasses.replace(draw, heads=2))},
+    kernels={"cpu": Kernel()},
+    trial_shape=Shape(batch=3, words=90, rows=200, channels=32),
 )

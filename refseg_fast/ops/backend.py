@@ -1,45 +1,66 @@
-"""What a kernel backend is, and the ones that are compiled libraries."""
+"""What a backend is, and the ones that are compiled libraries."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from refseg_fast._native import NativeUnavailable, load_kernels
+from refseg_fast._torch_private import constant_when_compiled
 
-CORE_OPERATORS = frozenset({"query_attention", "gather", "propagate", "distribute"})
-
-# From this many real words per sentence, and multiplications per product, torch wins in bfloat16 on a CPU.
-_BFLOAT16_WORDS = {"query_attention": 26, "propagate": 40, "gather": 56, "distribute": 8, "word_linear": 32}
+# Below this many multiplications in a product, the CPU kernels win at any length of sentence.
 _BFLOAT16_WORK = 8_000_000
 
 
-def machine_fact(function: Callable[..., str | None]) -> Callable[..., str | None]:
-    """Caches a fact about the machine, which `torch.compile` then looks up rather than traces."""
+class Sizes(NamedTuple):
+    """What a call's operator says of it, for the choice of a backend. Rows are pixels or queries."""
+
+    batch: int
+    words: int
+    rows: int
+    channels: int
+    word_mask: Tensor | None = None
+    normalizes: bool = False
+
+
+def row_sizes(rows: Tensor, *_: Any, **__: Any) -> Sizes:
+    """Of an operator that has no words, and whose first input is `[B,N,C]`."""
+    batch, count, channels = rows.shape
+    return Sizes(batch, 1, count, channels)
+
+
+def computed_once(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Caches what is found out about the machine. `torch.compile` looks it up, and does not trace it."""
     cached = functools.cache(function)
-
-    def look_up(*arguments: Any) -> str | None:
-        return cached(*arguments)
-
-    # What torch.compiler.assume_constant_result does, without its import of the whole compiler.
-    look_up._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return look_up
+    return constant_when_compiled(lambda *arguments: cached(*arguments))
 
 
 class Backend:
-    """A set of kernels. `torch.compile` traces everything but `kernel`, so that must stay plain Python."""
+    """A set of kernels. `torch.compile` traces `unusable` and `refusal`, so they must stay plain Python."""
 
     name: str
     device_type: str
-    operators: frozenset[str] = CORE_OPERATORS
     dtypes: tuple[torch.dtype, ...] = (torch.float32, torch.bfloat16, torch.float16)
+    needs_trial = True
+    """Whether its kernels must match the formula on this very hardware before they are the default."""
     unusable: str | None = None
     """Why the backend cannot run on this machine at all."""
 
-    def refusal(self, operator: str, inputs: Sequence[Any]) -> str | None:
-        """Why the kernel cannot take these inputs, whose device and dtype are already known to fit."""
+    def refusal(self, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> str | None:
+        """Why the kernels cannot take a call whose kind of device and dtype they have."""
         return None
+
+    def device(self) -> torch.device:
+        on_gpu = self.device_type == "cuda"
+        return torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+
+    def hardware(self) -> str:
+        if self.device_type == "cpu":
+            return "interpreted on the CPU"
+        major, minor = torch.cuda.get_device_capability()
+        return f"{torch.cuda.get_device_name()}, sm_{major}{minor}"
 
     def kernel(self, name: str) -> Callable[..., Any]:
         """The function for an operator, or for `<operator>_backward`. See `Operator` for its arguments."""
@@ -69,26 +90,31 @@ class NativeBackend(Backend):
 class CpuBackend(NativeBackend):
     name = "cpu"
     device_type = "cpu"
-    operators = CORE_OPERATORS | {"attend", "mutan", "conv_lstm_cell", "sum_taps", "word_linear"}
+    needs_trial = False
 
-    def is_slower_than_torch(self, operator: str, inputs: Sequence[Any]) -> bool:
-        """The kernels compute in float32, so on many words they lose to the processor's bfloat16 products."""
-        # Compiled, a choice by length would mean a recompile.
-        if inputs[1].dtype != torch.bfloat16 or torch.compiler.is_compiling():
-            return False
-        if operator not in _BFLOAT16_WORDS or not torch.cpu._is_avx512_bf16_supported():
-            return False
-        if operator == "distribute" and any(option is True for option in inputs):
-            return False  # Normalised, it saves more in passes than it loses.
-        words, rows = inputs[:2] if operator in ("gather", "word_linear") else (inputs[1], inputs[0])
-        row_count = rows.shape[-1 if operator == "distribute" else -2]
-        if words.shape[-2] < _BFLOAT16_WORDS[operator] or words.numel() * row_count < _BFLOAT16_WORK:
-            return False
-        masks = [t for t in inputs if isinstance(t, torch.Tensor) and t.dtype == torch.bool]
-        return (
-            not masks or int(masks[0].sum()) * words.shape[-2] >= _BFLOAT16_WORDS[operator] * masks[0].numel()
-        )
+    def hardware(self) -> str:
+        return self.instruction_sets()[-1]
 
     def instruction_sets(self) -> list[str]:
         """Those that this processor runs, narrowest first. The kernels use the last."""
         return self.library.instruction_sets().split()
+
+
+def long_in_bfloat16(least_words: int) -> Callable[[Sizes, torch.dtype], bool]:
+    """When a CPU kernel, which computes in float32, loses to the processor's bfloat16 products."""
+
+    def loses(sizes: Sizes, dtype: torch.dtype) -> bool:
+        # Compiled, a choice by length would mean a recompile. A fused norm saves more than the products lose.
+        if dtype != torch.bfloat16 or torch.compiler.is_compiling() or sizes.normalizes:
+            return False
+        work = sizes.batch * sizes.words * sizes.rows * sizes.channels
+        if sizes.words < least_words or work < _BFLOAT16_WORK or not torch.cpu.get_capabilities().get("avx512_bf16"):
+            return False
+        return sizes.word_mask is None or int(sizes.word_mask.count_nonzero()) >= least_words * sizes.batch
+
+    return loses
+
+
+def in_float32(sizes: Sizes, dtype: torch.dtype) -> bool:
+    """When a Triton kernel's products lose to the alternatives, for want of tensor cores."""
+    return dtype == torch.float32

@@ -1,116 +1,80 @@
 """Which backend a call takes."""
 
-import contextlib
-import threading
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from torch.autograd import forward_ad
+from torch import Tensor
 
-from refseg_fast.ops.backend import CORE_OPERATORS, Backend, CpuBackend
-from refseg_fast.ops.cuda import CudaBackend
+from refseg_fast._torch_private import is_transforming
+from refseg_fast.ops import registry, trials
+from refseg_fast.ops.backend import Backend, Sizes
 from refseg_fast.ops.inputs import follow_autocast
-from refseg_fast.ops.triton import TritonBackend
-
-CPU = CpuBackend()
-BACKENDS: dict[str, Backend] = {"cpu": CPU, "cuda": CudaBackend(), "triton": TritonBackend()}
-
-# For CUDA tensors, fastest first. Reasoned, not yet measured: the small operators are bound by their launch,
-# which is cheaper in CUDA, and at 20 words the large ones need Triton's tensor cores.
-GPU_PREFERENCE = {
-    "query_attention": ("cuda", "triton"),
-    "propagate": ("cuda", "triton"),
-    "gather": ("triton", "cuda"),
-    "distribute": ("triton", "cuda"),
-}
-# True float32 has no tensor cores, which leaves CUDA's advantage: it skips padded words.
-GPU_FLOAT32_PREFERENCE = dict.fromkeys(GPU_PREFERENCE, ("cuda", "triton"))
-
-if CPU.unusable:
-    warnings.warn(f"refseg_fast runs on the CPU without its kernels, because {CPU.unusable}", stacklevel=2)
+from refseg_fast.ops.registry import BACKENDS, OPERATORS, BackendError, request
 
 
-class BackendError(RuntimeError):
-    """The backend that was asked for by name cannot run a call."""
+class Kernel(NamedTuple):
+    """What is particular to one backend's kernel for one operator."""
+
+    loses: Callable[[Sizes, torch.dtype], bool] | None = None
+    """For which calls the default passes over it, as it is slower than what follows it."""
+    most_channels: int | None = None
 
 
-class _Request(threading.local):
-    def __init__(self) -> None:
-        self.name: str | None = None
-
-
-_request = _Request()
-
-
-@contextlib.contextmanager
-def use_backend(name: str | None) -> Iterator[None]:
-    """Runs this thread's operators on "cpu", "cuda", "triton" or "torch"; None is the fastest that can run.
-
-    A call that the named backend cannot take raises `BackendError`. A backward takes its forward's backend.
-    """
-    if name is not None and name != "torch" and name not in BACKENDS:
-        raise ValueError(f"unknown backend {name!r}: choose from {', '.join([*BACKENDS, 'torch'])}")
-    previous, _request.name = _request.name, name
-    try:
-        yield
-    finally:
-        _request.name = previous
-
-
-def requested_backend() -> str | None:
-    return _request.name
-
-
-def backend_for(operator: str | Callable[..., Any], *inputs: torch.Tensor, **options: Any) -> str:
+def backend_for(operator: str | Callable[..., Any], *inputs: Tensor | None, **options: Any) -> str:
     """The backend that `operator(*inputs, **options)` would take. The operator may be given by name."""
     name = operator if isinstance(operator, str) else operator.__name__
     if name == "tree_adjacency":
-        name, inputs = "propagate", (*inputs[:2], inputs[0][..., :0], *inputs[2:])
-    if name not in CPU.operators:
-        raise ValueError(f"unknown operator {name!r}: choose from {', '.join(sorted(CPU.operators))}")
-    word_mask = options.get("word_mask")
-    deciding = (None if word_mask is None else word_mask.bool(), bool(options.get("normalize")))
-    backend = choose(name, (*follow_autocast(*inputs[:2]), *inputs[2:], *deciding * (len(inputs) > 1)))
+        name, inputs = "propagate", (*inputs[:2], *inputs[1:])
+    if name not in OPERATORS:
+        raise ValueError(f"unknown operator {name!r}: choose from {', '.join(sorted(OPERATORS))}")
+    found = OPERATORS[name]
+    like: Any = inputs[found.dtype_input]
+    # One element is enough to see what autocast would do.
+    dtype = follow_autocast(like.new_empty(()))[0].dtype
+    backend = choose(found, found.sizes(*inputs, **options), like, dtype)
     return "torch" if backend is None else backend.name
 
 
-def choose(operator: str, inputs: Sequence[Any]) -> Backend | None:
-    """The kernels for a call, or None for the torch formula."""
-    if len(inputs) == 1:
-        inputs = (inputs[0], inputs[0])
-    requested = _request.name
-    if requested is None:
-        if inputs[1].is_cpu:
-            runs = _refusal(CPU, operator, inputs) is None
-            return CPU if runs and not CPU.is_slower_than_torch(operator, inputs) else None
-        preference = GPU_FLOAT32_PREFERENCE if inputs[1].dtype == torch.float32 else GPU_PREFERENCE
-        for name in preference.get(operator, ()):
-            if _refusal(BACKENDS[name], operator, inputs) is None:
-                return BACKENDS[name]
+def choose(operator: Any, sizes: Sizes, like: Tensor, dtype: torch.dtype) -> Backend | None:
+    """The backend for a call on the device of `like`, or None for the formula."""
+    named = request.name
+    empty = sizes.batch == 0 or sizes.words == 0 or sizes.rows == 0 or sizes.channels == 0
+    if named is not None:
+        if named not in operator.kernels:
+            return None
+        if reason := _refusal(BACKENDS[named], operator.kernels[named], sizes, like, dtype):
+            raise BackendError(f"the {named} backend cannot run {operator.name}: {reason}")
+        return None if empty else BACKENDS[named]
+    if empty:
         return None
-    # The models' helper operators have no GPU kernels, and must not stop a model that names a GPU backend.
-    if requested == "torch" or not (operator in CORE_OPERATORS or operator in BACKENDS[requested].operators):
-        return None
-    reason = _refusal(BACKENDS[requested], operator, inputs)
-    if reason is not None:
-        raise BackendError(f"the {requested} backend cannot run {operator}: {reason}")
-    return BACKENDS[requested] if inputs[0].numel() and inputs[1].numel() else None
+
+    only = registry.ONLY_BACKEND
+    chosen = (only,) if only else trials.ranking(operator.name, like.device, dtype) if like.is_cuda else ()
+    for name in chosen or operator.kernels:
+        if name not in operator.kernels:
+            return None
+        backend, kernel = BACKENDS[name], operator.kernels[name]
+        if _refusal(backend, kernel, sizes, like, dtype):
+            continue
+        if not chosen and kernel.loses is not None and kernel.loses(sizes, dtype):
+            continue
+        if not backend.needs_trial or trials.is_trusted(
+            operator.name, name, like.device, dtype, torch.compiler.is_compiling()
+        ):
+            return backend
+    return None
 
 
-def _refusal(backend: Backend, operator: str, inputs: Sequence[Any]) -> str | None:
-    # Every operator's second input has the dtype that it computes in.
-    tensor = inputs[1]
+def _refusal(backend: Backend, kernel: Kernel, sizes: Sizes, like: Tensor, dtype: torch.dtype) -> str | None:
     if backend.unusable is not None:
         return backend.unusable
-    if not (tensor.is_cpu if backend.device_type == "cpu" else tensor.is_cuda):
-        return f"it takes {backend.device_type} tensors, and these are on {tensor.device}"
-    if tensor.dtype not in backend.dtypes:
-        return f"it takes {backend.dtypes}, not {tensor.dtype}"
-    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
+    if not (like.is_cpu if backend.device_type == "cpu" else like.is_cuda):
+        return f"it takes {backend.device_type} tensors, and these are on {like.device}"
+    if dtype not in backend.dtypes:
+        return f"it takes {backend.dtypes}, not {dtype}"
+    if is_transforming():
         return "torch.func transforms and forward-mode derivatives need the torch backend"
-    if inputs[0].numel() == 0 or tensor.numel() == 0:
-        # Nothing to compute: the formula gives the empty or zero results, under any backend.
-        return "the input is empty" if _request.name is None else None
-    return backend.refusal(operator, inputs)
+    if kernel.most_channels is not None and sizes.channels > kernel.most_channels:
+        return f"it takes at most {kernel.most_channels} channels"
+    return backend.refusal(sizes, like.device, dtype)

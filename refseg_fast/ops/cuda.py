@@ -1,11 +1,8 @@
 """The CUDA kernels as a backend."""
 
-from collections.abc import Sequence
-from typing import Any
-
 import torch
 
-from refseg_fast.ops.backend import NativeBackend, machine_fact
+from refseg_fast.ops.backend import NativeBackend, Sizes, computed_once
 
 # As in csrc/cuda/kernels.h.
 MAX_WORDS = 64
@@ -25,17 +22,15 @@ class CudaBackend(NativeBackend):
         else:
             super().__init__()
 
-    def refusal(self, operator: str, inputs: Sequence[Any]) -> str | None:
-        words = inputs[0] if operator == "gather" else inputs[1]
-        if words.shape[-2] > MAX_WORDS:
+    def refusal(self, sizes: Sizes, device: torch.device, dtype: torch.dtype) -> str | None:
+        if sizes.words > MAX_WORDS:
             return f"it takes at most {MAX_WORDS} words"
-        values = inputs[2] if operator in ("query_attention", "propagate") else words
-        if words.shape[-1] > MAX_CHANNELS or values.shape[-1] > MAX_CHANNELS:
+        if sizes.channels > MAX_CHANNELS:
             return f"it takes at most {MAX_CHANNELS} channels"
-        return _device_refusal(words.device.index)
+        return _device_refusal(device.index)
 
 
-@machine_fact
+@computed_once
 def _device_refusal(index: int) -> str | None:
     """Covers both a card that the build left out and a driver that is older than the build's toolkit."""
     library = torch.ops.refseg_fast_cuda

@@ -1,9 +1,14 @@
 """LSCM Eq. 9."""
 
+import functools
+
 import torch
 from torch import Tensor
 
-from refseg_fast.ops.formulas import factor, real_rows, unit_length, widened
+from refseg_fast.ops.backend import Sizes, in_float32, long_in_bfloat16
+from refseg_fast.ops.cases import Draw, Inputs
+from refseg_fast.ops.choice import Kernel
+from refseg_fast.ops.formulas import for_product, normalized, real_rows, widened
 from refseg_fast.ops.inputs import boolean_mask, check_alike, follow_autocast, shape_error
 from refseg_fast.ops.operator import Operator
 
@@ -35,13 +40,26 @@ def distribute(
 
 def _formula(attention: Tensor, nodes: Tensor, word_mask: Tensor | None, normalize: bool) -> Tensor:
     # A norm would magnify what rounding does to nodes that cancel.
-    wide = (widened if normalize else factor)(real_rows(nodes, word_mask))
+    wide = (widened if normalize else for_product)(real_rows(nodes, word_mask))
     pixels = real_rows(attention, word_mask).to(wide.dtype).mT @ wide
-    return (unit_length(pixels) if normalize else pixels).to(nodes.dtype)
+    return (normalized(pixels) if normalize else pixels).to(nodes.dtype)
 
 
 def _fake(attention: Tensor, nodes: Tensor, *_: object) -> Tensor:
     return nodes.new_empty(nodes.shape[0], attention.shape[2], nodes.shape[2])
+
+
+def _sizes(
+    attention: Tensor, nodes: Tensor, word_mask: Tensor | None = None, normalize: bool = False
+) -> Sizes:
+    batch, words, channels = nodes.shape
+    return Sizes(batch, words, attention.shape[2], channels, word_mask, normalize)
+
+
+def _case(draw: Draw, normalize: bool = False) -> Inputs:
+    attention = draw.weights(draw.batch, draw.words, draw.rows).softmax(-1)
+    nodes = draw.normal(draw.batch, draw.words, draw.channels)
+    return [attention, nodes], {"word_mask": draw.word_mask, "normalize": normalize}
 
 
 _OPERATOR = Operator(
@@ -52,4 +70,8 @@ _OPERATOR = Operator(
     results=["pixels"],
     formula=_formula,
     fake=_fake,
+    sizes=_sizes,
+    cases={"distribute": _case, "distribute_normalized": functools.partial(_case, normalize=True)},
+    kernels={"cpu": Kernel(long_in_bfloat16(8)), "triton": Kernel(in_float32), "cuda": Kernel()},
+    dtype_input=1,
 )

@@ -26,7 +26,7 @@ def widened(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
-def factor(tensor: Tensor) -> Tensor:
+def for_product(tensor: Tensor) -> Tensor:
     """As it enters a matrix product. Those accumulate in float32, but a float16 result could overflow."""
     return tensor.float() if tensor.dtype == torch.float16 else tensor
 
@@ -39,7 +39,7 @@ def real_rows(rows: Tensor, word_mask: Tensor | None) -> Tensor:
 
 
 def softmax_over_words(queries: Tensor, keys: Tensor, word_mask: Tensor | None, scale: float) -> Tensor:
-    scores = factor(queries) @ (factor(real_rows(keys, word_mask)) * scale).mT
+    scores = for_product(queries) @ (for_product(real_rows(keys, word_mask)) * scale).mT
     if word_mask is None:
         return scores.softmax(-1)
     real = word_mask[:, None, None, :] if scores.dim() == 4 else word_mask[:, None, :]
@@ -47,6 +47,6 @@ def softmax_over_words(queries: Tensor, keys: Tensor, word_mask: Tensor | None, 
     return torch.where(real, torch.where(real, scores, torch.finfo(scores.dtype).min).softmax(-1), 0)
 
 
-def unit_length(tensor: Tensor, dim: int = -1) -> Tensor:
+def normalized(tensor: Tensor, dim: int = -1) -> Tensor:
     """Divides by max(L2 norm, 1e-6), in float32 at least."""
     return torch.nn.functional.normalize(widened(tensor), dim=dim, eps=SMALLEST_NORM).to(tensor.dtype)

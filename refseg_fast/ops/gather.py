@@ -1,9 +1,14 @@
 """LSCM Eq. 1-3."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from refseg_fast.ops.formulas import factor, real_rows, widened
+from refseg_fast.ops.backend import Sizes, in_float32, long_in_bfloat16
+from refseg_fast.ops.cases import Draw, Inputs
+from refseg_fast.ops.choice import Kernel
+from refseg_fast.ops.formulas import for_product, real_rows, widened
 from refseg_fast.ops.inputs import boolean_mask, check_alike, follow_autocast, score_scale, shape_error
 from refseg_fast.ops.operator import Operator
 
@@ -32,8 +37,8 @@ def gather(
 
 
 def _formula(words: Tensor, pixels: Tensor, word_mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
-    pixels = factor(pixels)
-    scores = widened(pixels @ factor(real_rows(words, word_mask)).mT).mT * scale
+    pixels = for_product(pixels)
+    scores = widened(pixels @ for_product(real_rows(words, word_mask)).mT).mT * scale
     attention = real_rows(scores.softmax(-1), word_mask)
     return real_rows(attention.to(pixels.dtype) @ pixels, word_mask).to(words.dtype), attention
 
@@ -44,6 +49,16 @@ def _fake(words: Tensor, pixels: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     )
 
 
+def _sizes(words: Tensor, pixels: Tensor, word_mask: Tensor | None = None, *_: Any, **__: Any) -> Sizes:
+    batch, rows, channels = pixels.shape
+    return Sizes(batch, words.shape[1], rows, channels, word_mask)
+
+
+def _case(draw: Draw) -> Inputs:
+    words = draw.normal(draw.batch, draw.words, draw.channels, spread=2)
+    return [words, draw.normal(draw.batch, draw.rows, draw.channels)], {"word_mask": draw.word_mask}
+
+
 _OPERATOR = Operator(
     "gather",
     differentiable=["words", "pixels"],
@@ -52,5 +67,8 @@ _OPERATOR = Operator(
     results=["nodes", "attention"],
     formula=_formula,
     fake=_fake,
-    backward_needs_results=True,
+    kept_results=["nodes", "attention"],
+    sizes=_sizes,
+    cases={"gather": _case},
+    kernels={"cpu": Kernel(long_in_bfloat16(56)), "triton": Kernel(in_float32), "cuda": Kernel()},
 )

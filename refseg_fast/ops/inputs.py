@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor
 
+from refseg_fast._torch_private import is_any_autocast_enabled
 from refseg_fast.ops.formulas import is_autocast
 
 
 def follow_autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     """Casts as autocast would for a matrix product: to the user's dtype, leaving float64 alone."""
-    if not (torch._C._is_any_autocast_enabled() and is_autocast(tensors[0])):
+    if not (is_any_autocast_enabled() and is_autocast(tensors[0])):
         return tensors
     dtype = torch.get_autocast_dtype(tensors[0].device.type)
     return tuple(t.to(dtype) if t.is_floating_point() and t.dtype != torch.float64 else t for t in tensors)
@@ -34,6 +35,17 @@ def check_per_word(operator: str, name: str, values: Tensor, words: Tensor) -> N
         raise shape_error(operator, f"{name} [B,T] = {[shape[0], shape[-2]]}", values)
     if values.device != words.device:
         raise ValueError(f"{operator} needs {name} on {words.device}, got {values.device}")
+
+
+def check_per_channel(operator: str, rows: Tensor, *vectors: Tensor) -> list[Tensor]:
+    """Checks `rows [B,N,C]` and vectors `[C]`, which it returns in float32 at least."""
+    if rows.dim() != 3 or not rows.is_floating_point():
+        raise shape_error(operator, "floating rows [B,N,C]", rows)
+    shape, device, dtype = rows.shape[2:], rows.device, torch.promote_types(rows.dtype, torch.float32)
+    for vector in vectors:
+        if vector.shape != shape or vector.device != device:
+            raise shape_error(operator, "rows [B,N,C] and vectors [C] on one device", rows, *vectors)
+    return [vector if vector.dtype == dtype else vector.to(dtype) for vector in vectors]
 
 
 def boolean_mask(operator: str, word_mask: Tensor | None, words: Tensor) -> Tensor | None:

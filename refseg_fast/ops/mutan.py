@@ -1,9 +1,14 @@
 """The pointwise part of LSCM's Mutan fusion."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from refseg_fast.ops.formulas import unit_length
+from refseg_fast.ops.backend import Sizes
+from refseg_fast.ops.cases import Draw, Inputs, Shape
+from refseg_fast.ops.choice import Kernel
+from refseg_fast.ops.formulas import normalized
 from refseg_fast.ops.inputs import check_alike, follow_autocast, shape_error
 from refseg_fast.ops.operator import Operator
 
@@ -31,11 +36,22 @@ def mutan(vision: Tensor, language: Tensor, image_index: Tensor, *, length: floa
 def _formula(vision: Tensor, language: Tensor, image_index: Tensor, length: float) -> Tensor:
     heads = vision.tanh().unflatten(2, language.shape[1:]).index_select(0, image_index)
     total = (heads * language[:, None]).sum(2, dtype=torch.promote_types(vision.dtype, torch.float32))
-    return (unit_length(total.tanh()) * length).to(vision.dtype)
+    return (normalized(total.tanh()) * length).to(vision.dtype)
 
 
 def _fake(vision: Tensor, language: Tensor, *_: object) -> Tensor:
     return vision.new_empty(language.shape[0], vision.shape[1], language.shape[2])
+
+
+def _sizes(vision: Tensor, language: Tensor, *_: Any, **__: Any) -> Sizes:
+    return Sizes(language.shape[0], 1, vision.shape[1], language.shape[2])
+
+
+def _case(draw: Draw) -> Inputs:
+    vision = draw.normal(draw.batch, draw.rows, 5 * draw.channels)
+    language = draw.normal(2 * draw.batch, 5, draw.channels, spread=0.5)
+    # Out of order, and with the last of several images unused.
+    return [vision, language, draw.integers(0, max(draw.batch - 1, 1), 2 * draw.batch)], {"length": 3.0}
 
 
 _OPERATOR = Operator(
@@ -46,4 +62,8 @@ _OPERATOR = Operator(
     results=["fused"],
     formula=_formula,
     fake=_fake,
+    sizes=_sizes,
+    cases={"mutan": _case},
+    kernels={"cpu": Kernel(), "triton": Kernel(most_channels=4096)},
+    trial_shape=Shape(batch=3, words=1, rows=300, channels=264),
 )

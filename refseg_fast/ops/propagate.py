@@ -1,9 +1,15 @@
 """LSCM Eq. 4-8."""
 
+import dataclasses
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from refseg_fast.ops.formulas import factor, real_rows, softmax_over_words
+from refseg_fast.ops.backend import Sizes, long_in_bfloat16
+from refseg_fast.ops.cases import Draw, Inputs
+from refseg_fast.ops.choice import Kernel
+from refseg_fast.ops.formulas import for_product, real_rows, softmax_over_words
 from refseg_fast.ops.inputs import (
     boolean_mask,
     check_alike,
@@ -13,7 +19,7 @@ from refseg_fast.ops.inputs import (
     shape_error,
 )
 from refseg_fast.ops.operator import Operator
-from refseg_fast.ops.query_attention import word_attention_fake
+from refseg_fast.ops.query_attention import word_attention_case, word_attention_fake, word_attention_sizes
 
 
 def propagate(
@@ -84,9 +90,26 @@ def _formula(
     positions = torch.arange(parents.shape[1], device=parents.device)
     is_child = (parents[:, :, None] == positions) & (positions[:, None] != positions)
     adjacency = real_rows(torch.where(is_child | is_child.mT, softmax, softmax * alpha), word_mask)
-    real_nodes = factor(real_rows(nodes, word_mask))
+    real_nodes = for_product(real_rows(nodes, word_mask))
     mixed = real_rows(torch.baddbmm(real_nodes, adjacency, real_nodes), word_mask)
     return mixed.to(nodes.dtype), adjacency.to(nodes.dtype)
+
+
+def _sizes(
+    queries: Tensor,
+    keys: Tensor,
+    nodes: Tensor,
+    parents: Any = None,
+    word_mask: Any = None,
+    *_: Any,
+    **__: Any,
+) -> Sizes:
+    return word_attention_sizes(queries, keys, nodes, word_mask)
+
+
+def _case(draw: Draw) -> Inputs:
+    inputs, options = word_attention_case(dataclasses.replace(draw, rows=draw.words, heads=None))
+    return [*inputs, draw.integers(-1, draw.words, draw.batch, draw.words)], options
 
 
 _OPERATOR = Operator(
@@ -97,4 +120,7 @@ _OPERATOR = Operator(
     results=["mixed", "adjacency"],
     formula=_formula,
     fake=word_attention_fake,
+    sizes=_sizes,
+    cases={"propagate": _case},
+    kernels={"cpu": Kernel(long_in_bfloat16(40)), "cuda": Kernel(), "triton": Kernel()},
 )

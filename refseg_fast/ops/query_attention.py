@@ -1,8 +1,13 @@
 """VLT Eq. 2-3."""
 
+from typing import Any
+
 from torch import Tensor
 
-from refseg_fast.ops.formulas import factor, real_rows, softmax_over_words
+from refseg_fast.ops.backend import Sizes, long_in_bfloat16
+from refseg_fast.ops.cases import Draw, Inputs, Shape
+from refseg_fast.ops.choice import Kernel
+from refseg_fast.ops.formulas import for_product, real_rows, softmax_over_words
 from refseg_fast.ops.inputs import boolean_mask, check_alike, follow_autocast, score_scale, shape_error
 from refseg_fast.ops.operator import Operator
 
@@ -51,12 +56,29 @@ def _formula(
     queries: Tensor, keys: Tensor, values: Tensor, word_mask: Tensor | None, scale: float
 ) -> tuple[Tensor, Tensor]:
     weights = softmax_over_words(queries, keys, word_mask, scale)
-    return (weights @ factor(real_rows(values, word_mask))).to(values.dtype), weights.to(values.dtype)
+    return (weights @ for_product(real_rows(values, word_mask))).to(values.dtype), weights.to(values.dtype)
 
 
 def word_attention_fake(queries: Tensor, keys: Tensor, values: Tensor, *_: object) -> tuple[Tensor, Tensor]:
     leading = queries.shape[:-1]
     return queries.new_empty(*leading, values.shape[-1]), queries.new_empty(*leading, keys.shape[-2])
+
+
+def word_attention_sizes(
+    queries: Tensor, keys: Tensor, values: Tensor, word_mask: Tensor | None = None, *_: Any, **__: Any
+) -> Sizes:
+    q, v = queries.shape, values.shape
+    rows = q[1] * q[2] if len(q) == 4 else q[1]
+    # Without the keys' channels there is nothing for a kernel to do.
+    return Sizes(q[0], v[-2], rows, q[-1] and max(q[-1], v[-1]), word_mask)
+
+
+def word_attention_case(draw: Draw) -> Inputs:
+    leading = (draw.batch, draw.heads) if draw.heads else (draw.batch,)
+    queries = draw.normal(*leading, draw.rows, draw.channels, spread=2)
+    keys = draw.normal(*leading, draw.words, draw.channels)
+    values = draw.normal(*leading, draw.words, draw.value_channels or draw.channels)
+    return [queries, keys, values], {"word_mask": draw.word_mask}
 
 
 _OPERATOR = Operator(
@@ -67,4 +89,8 @@ _OPERATOR = Operator(
     results=["output", "weights"],
     formula=_formula,
     fake=word_attention_fake,
+    sizes=word_attention_sizes,
+    cases={"query_attention": word_attention_case},
+    kernels={"cpu": Kernel(long_in_bfloat16(26)), "cuda": Kernel(), "triton": Kernel()},
+    typical_shape=Shape(batch=32, words=15, rows=16, channels=256),
 )

@@ -3,6 +3,9 @@
 import torch.nn.functional as F
 from torch import Tensor
 
+from refseg_fast.ops.backend import Sizes
+from refseg_fast.ops.cases import Draw, Inputs
+from refseg_fast.ops.choice import Kernel
 from refseg_fast.ops.formulas import widened
 from refseg_fast.ops.inputs import follow_autocast, shape_error
 from refseg_fast.ops.operator import Operator
@@ -36,13 +39,22 @@ def _backward_fake(grad: Tensor) -> Tensor:
     return grad.new_empty(grad.shape[0], grad.shape[1] // 2, grad.shape[2] // 2, 9 * grad.shape[3])
 
 
+def _sizes(taps: Tensor) -> Sizes:
+    return Sizes(taps.shape[0], 1, taps.shape[1] * taps.shape[2], taps.shape[3])
+
+
+def _case(draw: Draw) -> Inputs:
+    return [draw.normal(draw.batch, 1 + draw.rows % 7, 1 + draw.rows % 9, 9 * draw.channels)], {}
+
+
 _OPERATOR = Operator(
     "sum_taps",
     differentiable=["taps"],
-    others=[],
-    options=[],
     results=["pixels"],
     formula=_formula,
     fake=_fake,
     linear_backward_fake=_backward_fake,
+    sizes=_sizes,
+    cases={"sum_taps": _case},
+    kernels={"cpu": Kernel()},
 )

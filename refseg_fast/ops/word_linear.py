@@ -1,7 +1,13 @@
 """A linear layer over a batch's few words, where reading the weight is most of the work."""
 
+import functools
+from typing import Any
+
 from torch import Tensor
 
+from refseg_fast.ops.backend import Sizes, long_in_bfloat16
+from refseg_fast.ops.cases import Draw, Inputs
+from refseg_fast.ops.choice import Kernel
 from refseg_fast.ops.formulas import real_rows
 from refseg_fast.ops.inputs import boolean_mask, check_alike, follow_autocast, shape_error
 from refseg_fast.ops.operator import Operator
@@ -31,6 +37,16 @@ def _fake(words: Tensor, weight: Tensor, word_mask: Tensor | None, transposed: b
     return words.new_empty(*words.shape[:2], weight.shape[2 if transposed else 1])
 
 
+def _sizes(words: Tensor, weight: Tensor, word_mask: Tensor | None = None, *_: Any, **__: Any) -> Sizes:
+    return Sizes(1, words.shape[0] * words.shape[1], weight.shape[-2], weight.shape[-1], word_mask)
+
+
+def _case(draw: Draw, transposed: bool = False) -> Inputs:
+    words = draw.normal(draw.batch, draw.words, draw.rows if transposed else draw.channels)
+    options = {"word_mask": draw.word_mask, "transposed": transposed}
+    return [words, draw.normal(draw.rows, draw.channels)], options
+
+
 _OPERATOR = Operator(
     "word_linear",
     differentiable=["words", "weight"],
@@ -39,4 +55,7 @@ _OPERATOR = Operator(
     results=["result"],
     formula=_formula,
     fake=_fake,
+    sizes=_sizes,
+    cases={"word_linear": _case, "word_linear_transposed": functools.partial(_case, transposed=True)},
+    kernels={"cpu": Kernel(long_in_bfloat16(32))},
 )

@@ -84,7 +84,7 @@ def test_importing_starts_neither_cuda_nor_the_compiler():
     program = """if True:
         import sys, torch, refseg_fast.ops
         assert not torch.cuda.is_initialized() and "torch._dynamo" not in sys.modules
-        print(refseg_fast.ops.choice.BACKENDS["cuda"].unusable)
+        print(refseg_fast.ops.registry.BACKENDS["cuda"].unusable)
     """
     reason = succeed(run(sys.executable, "-c", program, CUDA_VISIBLE_DEVICES=""))
     assert "no CUDA device" in reason or "without CUDA" in reason

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import torch
 
 from refseg_fast.ops import cuda
+from refseg_fast.ops.backend import Sizes
 
 
 def test_each_device_is_asked_once(monkeypatch):
@@ -15,8 +16,8 @@ def test_each_device_is_asked_once(monkeypatch):
     )
     monkeypatch.setattr(torch.ops, "refseg_fast_cuda", library)
     # Answers are kept for the process, so these are devices that no machine has.
-    words = [SimpleNamespace(shape=(1, 2, 3), device=torch.device("cuda", i)) for i in (70, 71, 71)]
-    fits, *refused = [cuda.CudaBackend().refusal("gather", [tensor]) for tensor in words]
+    devices = [torch.device("cuda", index) for index in (70, 71, 71)]
+    fits, *refused = [cuda.CudaBackend().refusal(Sizes(1, 2, 3, 4), d, torch.float32) for d in devices]
     assert fits is None
     assert set(refused) == {
         "its kernels, compiled for 90-real, do not load on cuda:71: no kernel image is available"

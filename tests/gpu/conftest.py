@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from refseg_fast.ops.choice import BACKENDS
+from refseg_fast.ops.registry import BACKENDS
 
 
 @pytest.fixture(autouse=True)

@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from refseg_fast import ops
-from refseg_fast.ops.cases import VARIANTS, error_share, make_case
+from refseg_fast.ops.cases import make_case, relative_error
+from tests.variants import WORD_VARIANTS
 
-each_variant = pytest.mark.parametrize("variant", VARIANTS)
+each_variant = pytest.mark.parametrize("variant", WORD_VARIANTS)
 
 
 def sample_case(variant, device="cuda", lengths=(9, 2, 12), **more):
@@ -45,7 +46,7 @@ def test_the_papers_sizes(variant, gpu_backend, dtype, batch):
         {"rows": 16, "channels": 256} if variant == "query_attention" else {"rows": 1600, "channels": 1000}
     )
     case = make_case(variant, batch=batch, words=20, **sizes, word_mask=mask, dtype=dtype, device="cuda")
-    assert error_share(case, gpu_backend) <= 1
+    assert relative_error(case, gpu_backend) <= 1
 
 
 @each_variant
@@ -70,7 +71,7 @@ def test_runs_on_the_tensors_device(variant, gpu_backend):
     if torch.cuda.device_count() < 2:
         pytest.skip("needs two GPUs")
     with torch.cuda.device(0):
-        assert error_share(sample_case(variant, "cuda:1"), gpu_backend) <= 1
+        assert relative_error(sample_case(variant, "cuda:1"), gpu_backend) <= 1
         assert torch.cuda.current_device() == 0
 
 

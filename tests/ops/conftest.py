@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import pytest
 import torch
 
-from refseg_fast.ops.choice import BACKENDS, CPU
+from refseg_fast.ops.cases import variants
+from refseg_fast.ops.registry import BACKENDS, CPU
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,23 @@ def cpu_target(request):
 def kernel_target(request):
     """Each kernel backend once, for what does not depend on the instruction set."""
     yield from select(request.param)
+
+
+@pytest.fixture
+def pair(request):
+    """A variant, and a target that has a kernel for it."""
+    variant, target = request.param
+    for selected in select(target):
+        yield variant, selected
+
+
+def pytest_generate_tests(metafunc):
+    if "pair" in metafunc.fixturenames:
+        # The last of a backend's targets is its widest instruction set.
+        once = metafunc.definition.get_closest_marker("once_per_backend")
+        found = {t.backend if once else t: t for t in targets() if t.backend != "torch"}.values()
+        pairs = [(variant, target) for target in found for variant in variants(target.backend)]
+        metafunc.parametrize("pair", pairs, ids=lambda pair: f"{pair[1]}-{pair[0]}", indirect=True)
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=lambda d: str(d)[6:])

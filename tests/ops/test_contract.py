@@ -4,9 +4,10 @@ import pytest
 import torch
 
 from refseg_fast import ops
-from refseg_fast.ops.cases import VARIANTS, error_share, make_case
+from refseg_fast.ops.cases import make_case, relative_error
+from tests.variants import WORD_VARIANTS
 
-pytestmark = pytest.mark.parametrize("variant", VARIANTS)
+pytestmark = pytest.mark.parametrize("variant", WORD_VARIANTS)
 
 # batch, words, rows, channels, value channels
 SIZES = [(1, 1, 1, 1, 1), (2, 3, 7, 5, 9), (3, 20, 131, 67, 33), (1, 64, 211, 130, 17), (9, 7, 50, 16, 64)]
@@ -47,12 +48,12 @@ def assert_identical(first, second):
 def test_matches_float64(variant, target, dtype, sizes):
     names = ("batch", "words", "rows", "channels", "value_channels")
     case = make_case(variant, **dict(zip(names, sizes, strict=True)), dtype=dtype, device=target.device)
-    assert error_share(case, target.backend) <= 1
+    assert relative_error(case, target.backend) <= 1
 
 
 @pytest.mark.parametrize("rows", [5, 150])
 def test_any_mask_pattern(variant, target, dtype, rows):
-    assert error_share(masked_case(variant, target, dtype, rows), target.backend) <= 1
+    assert relative_error(masked_case(variant, target, dtype, rows), target.backend) <= 1
 
 
 def test_padded_slots_affect_nothing_and_come_back_zero(variant, target, dtype):
@@ -80,7 +81,7 @@ def test_each_result_is_differentiable_alone(variant, target, used):
     case = masked_case(variant, target)
     grads = case.random_grads()
     kept = [grad if index == used % len(grads) else None for index, grad in enumerate(grads)]
-    assert error_share(case, target.backend, kept) <= 1
+    assert relative_error(case, target.backend, kept) <= 1
 
 
 LAYOUTS = {
@@ -97,14 +98,14 @@ def test_any_strides(variant, target, dtype, layout):
     case = masked_case(variant, target, dtype)
     case.inputs = [LAYOUTS[layout](t) for t in case.inputs]
     case.options["word_mask"] = LAYOUTS[layout](case.options["word_mask"])
-    assert error_share(case, target.backend, [LAYOUTS[layout](g) for g in case.random_grads()]) <= 1
+    assert relative_error(case, target.backend, [LAYOUTS[layout](g) for g in case.random_grads()]) <= 1
 
 
 def test_gradient_expanded_from_a_scalar(variant, target):
     case = masked_case(variant, target)
     first, *rest = case.random_grads()
     grads = [first.new_full((), 0.5).expand_as(first), *(g[:1, :1].expand_as(g) for g in rest)]
-    assert error_share(case, target.backend, grads) <= 1
+    assert relative_error(case, target.backend, grads) <= 1
 
 
 def test_repeats_bit_for_bit(variant, target):

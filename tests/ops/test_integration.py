@@ -5,10 +5,11 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 from refseg_fast import ops
-from refseg_fast.ops.cases import VARIANTS, make_case
-from refseg_fast.ops.choice import BACKENDS
+from refseg_fast.ops.cases import make_case
+from refseg_fast.ops.registry import BACKENDS
+from tests.variants import WORD_VARIANTS
 
-pytestmark = pytest.mark.parametrize("variant", VARIANTS)
+pytestmark = pytest.mark.parametrize("variant", WORD_VARIANTS)
 
 
 def small_case(variant, device="cpu", batch=2, words=5, **more):
@@ -21,22 +22,6 @@ def small_case(variant, device="cpu", batch=2, words=5, **more):
 def kernel_arguments(case):
     options = {"propagate": (0.1, 0.3), "distribute": (case.options.get("normalize"),)}
     return (*case.inputs, case.options["word_mask"], *options.get(case.operator, (0.3,)))
-
-
-def test_both_passes_run_the_named_kernels(variant, kernel_target, monkeypatch):
-    backend, used = BACKENDS[kernel_target.backend], []
-    lookup = backend.kernel
-    monkeypatch.setattr(backend, "kernel", lambda name: used.append(name) or lookup(name))
-    case = small_case(variant, kernel_target.device)
-    case.run(kernel_target.backend, case.random_grads())  # Its backward is outside use_backend.
-    assert used == [case.operator, f"{case.operator}_backward"]
-
-
-def test_opcheck(variant, kernel_target):
-    case = small_case(variant, kernel_target.device).map(torch.Tensor.requires_grad_)
-    registered = getattr(torch.ops.refseg_fast, case.operator).default
-    report = torch.library.opcheck(registered, (*kernel_arguments(case), kernel_target.backend))
-    assert set(report.values()) == {"SUCCESS"}
 
 
 def test_compiles_once_for_all_lengths(variant, kernel_target):

@@ -8,11 +8,12 @@ import torch
 import torch.nn.functional as F
 
 from refseg_fast import ops
-from refseg_fast.ops.cases import VARIANTS, error_share, make_case
+from refseg_fast.ops.cases import make_case, relative_error
 from refseg_fast.reference import ops as reference
+from tests.variants import WORD_VARIANTS
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", WORD_VARIANTS)
 def test_formula_is_the_papers(variant):
     mask = torch.tensor([[1, 1, 0, 1, 0], [1, 1, 1, 1, 1]], dtype=torch.bool)
     case = make_case(variant, batch=2, words=5, rows=9, channels=6, word_mask=mask, dtype=torch.float64)
@@ -33,7 +34,7 @@ def test_query_attention_with_heads_is_sdpa(target):
         word_mask=mask,
         device=target.device,
     ).map(lambda t: t.transpose(1, 2).contiguous().transpose(1, 2))
-    assert error_share(case, target.backend) <= 1
+    assert relative_error(case, target.backend) <= 1
     with ops.use_backend(target.backend):
         output, _ = case.forward()
     expected = F.scaled_dot_product_attention(*case.inputs, case.options["word_mask"][:, None, None])
@@ -57,14 +58,14 @@ def test_propagate_at_the_ends_of_alpha(target, alpha):
     case = make_case("propagate", batch=2, words=6, rows=1, channels=10, device=target.device)
     case.inputs[3] = case.inputs[3].int()
     case.options |= {"alpha": alpha, "scale": 0.2}
-    assert error_share(case, target.backend) <= 1
+    assert relative_error(case, target.backend) <= 1
 
 
 def test_tree_adjacency_gradients(target):
     case = make_case("propagate", batch=2, words=6, rows=1, channels=10, device=target.device)
     case.operator = "tree_adjacency"
     del case.inputs[2]
-    assert error_share(case, target.backend) <= 1
+    assert relative_error(case, target.backend) <= 1
 
 
 def test_gather_attention_stays_float32(target, dtype):
@@ -76,7 +77,7 @@ def test_gather_attention_stays_float32(target, dtype):
 
 
 def test_long_bfloat16_sentences_go_to_the_faster_library(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     inputs = torch.ones(2, 30, 1600), torch.ones(2, 30, 256, dtype=torch.bfloat16)
     assert ops.backend_for("distribute", *inputs) == "torch"
     assert ops.backend_for("distribute", *inputs, normalize=True) == "cpu"
@@ -85,11 +86,21 @@ def test_long_bfloat16_sentences_go_to_the_faster_library(monkeypatch):
         assert ops.backend_for("distribute", *inputs) == "cpu"
 
 
+def test_a_lone_word_s_attention_has_no_gradient_through_the_norm(target, dtype):
+    """The gradient is divided by the pixel's tiny norm, so any rounding left along the pixel would show."""
+    sizes = {"batch": 2, "words": 1, "rows": 40, "channels": 200}
+    case = make_case("distribute_normalized", **sizes, dtype=dtype, device=target.device)
+    case.inputs[0] /= 40
+    grad_attention = case.run(target.backend, case.random_grads())[1]
+    # Each of the two terms that cancel is about 1 / attention. A bfloat16 rounding leaves 0.004 of it.
+    assert (grad_attention * case.inputs[0]).abs().max() < 1e-4
+
+
 def test_distribute_below_the_smallest_norm(target):
     case = make_case("distribute_normalized", batch=2, words=3, rows=9, channels=20, device=target.device)
     case.inputs[0][:, :, 2] = 0
     case.inputs[0][:, :, 5] = 1e-9
-    assert error_share(case, target.backend) <= 1
+    assert relative_error(case, target.backend) <= 1
 
 
 def test_distribute_with_nodes_that_nearly_cancel(target):
@@ -103,21 +114,21 @@ def test_distribute_with_nodes_that_nearly_cancel(target):
 
 
 @pytest.mark.parametrize("threads", [1, 3, 16])
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", WORD_VARIANTS)
 def test_any_number_of_cpu_threads(variant, cpu_target, threads):
     mask = torch.arange(30) % 3 != torch.tensor([[0], [3]])
     case = make_case(variant, batch=2, words=30, rows=500, channels=150, word_mask=mask)
     grads, before = case.random_grads(), torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        assert error_share(case, "cpu", grads) <= 1
+        assert relative_error(case, "cpu", grads) <= 1
         torch.testing.assert_close(case.run("cpu", grads), case.run("cpu", grads), rtol=0, atol=0)
     finally:
         torch.set_num_threads(before)
 
 
 @pytest.mark.skipif(not Path("/proc").exists(), reason="needs memory that is taken only when it is touched")
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", WORD_VARIANTS)
 def test_cpu_offsets_past_32_bits(variant):
     case = make_case(variant, batch=3, words=3, rows=5, channels=8, dtype=torch.bfloat16)
     grads, near = case.random_grads(), case.inputs[1]

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import refseg_fast.ops.triton as package
-from refseg_fast.ops.choice import BACKENDS, choose
+from refseg_fast.ops.registry import BACKENDS
 from refseg_fast.ops.triton.cards import Card
 
 
@@ -17,7 +17,7 @@ def test_importing_loads_no_triton_and_a_hidden_gpu_is_explained():
     program = """
 import sys, torch
 before = set(sys.modules)
-from refseg_fast.ops.choice import BACKENDS
+from refseg_fast.ops.registry import BACKENDS
 print(BACKENDS["triton"].unusable)
 assert not {"triton", "torch._dynamo"} & (set(sys.modules) - before)
 assert not torch.cuda.is_initialized()

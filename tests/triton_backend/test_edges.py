@@ -4,8 +4,9 @@ import pytest
 import torch
 
 from refseg_fast import ops
-from refseg_fast.ops.cases import VARIANTS, error_share, make_case
-from refseg_fast.ops.choice import BACKENDS
+from refseg_fast.ops.cases import make_case, relative_error
+from refseg_fast.ops.registry import BACKENDS
+from tests.variants import WORD_VARIANTS
 
 TRITON = BACKENDS["triton"]
 pytestmark = pytest.mark.skipif(
@@ -18,21 +19,21 @@ def half_case(variant, **sizes):
 
 
 @pytest.mark.parametrize("channels", [1000, 2048])
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", WORD_VARIANTS)
 def test_many_channels(variant, channels):
-    assert error_share(half_case(variant, batch=1, words=3, rows=30, channels=channels), "triton") <= 1
+    assert relative_error(half_case(variant, batch=1, words=3, rows=30, channels=channels), "triton") <= 1
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", WORD_VARIANTS)
 def test_several_tiles_a_program_with_padding_in_both_blocks_of_words(variant):
     mask = torch.arange(37) % 5 != torch.tensor([[0], [3]])
     case = half_case(variant, batch=2, words=37, rows=450, channels=8, word_mask=mask)
-    assert error_share(case, "triton") <= 1
+    assert relative_error(case, "triton") <= 1
 
 
 def test_a_query_for_every_pixel():
     case = half_case("query_attention", batch=1, words=5, rows=14_400, channels=8)
-    assert error_share(case, "triton") <= 1
+    assert relative_error(case, "triton") <= 1
 
 
 def test_tiny_attention_does_not_underflow_in_float16():
@@ -57,7 +58,7 @@ def test_tiny_score_gradients_do_not_underflow_in_float16():
 
 
 @pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", WORD_VARIANTS)
 def test_offsets_past_32_bits(variant, axis):
     case = half_case(variant, batch=3, words=3, rows=3, channels=8)
     grads = case.random_grads()
@@ -70,7 +71,7 @@ def test_offsets_past_32_bits(variant, axis):
     torch.testing.assert_close(case.run("triton", grads), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", WORD_VARIANTS)
 def test_too_many_words_are_refused(variant):
     case = half_case(variant, batch=1, words=65, rows=3, channels=8)
     with ops.use_backend("triton"), pytest.raises(ops.BackendError, match="at most 64 words"):

@@ -7,10 +7,11 @@ import types
 import pytest
 import torch
 
-from refseg_fast.ops.cases import VARIANTS, make_case
-from refseg_fast.ops.choice import BACKENDS
+from refseg_fast.ops.cases import make_case
+from refseg_fast.ops.registry import BACKENDS
 from refseg_fast.ops.triton import launch
 from refseg_fast.ops.triton.cards import Card
+from tests.variants import WORD_VARIANTS
 
 H100 = Card(capability=90, processors=132, shared_memory=227 * 1024)
 STREAM = 1234
@@ -81,7 +82,7 @@ def paper_case(variant, batch=1):
     return make_case(variant, batch=batch, words=20, rows=rows, channels=channels, dtype=torch.bfloat16)
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", WORD_VARIANTS)
 def test_no_length_size_or_mask_compiles_again(variant, record):
     run_both_ways(make_case(variant, batch=2, words=5, rows=100, channels=24), record)
     first = list(record.compiled)
@@ -94,7 +95,7 @@ def test_no_length_size_or_mask_compiles_again(variant, record):
     assert record.compiled == first
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("variant", WORD_VARIANTS)
 def test_launches_at_the_papers_sizes(variant, record):
     case = paper_case(variant)
     forward, backward = run_both_ways(case, record)

@@ -1,5 +1,6 @@
 """What the kernels need to know about a GPU."""
 
+import functools
 import os
 from typing import Any, NamedTuple
 
@@ -39,6 +40,7 @@ class Card(NamedTuple):
         return None
 
 
+@functools.cache
 def card_of(index: int | None) -> Card:
     if INTERPRETED:
         # With few processors, small inputs reach both several programs a sample and several tiles a program.

@@ -7,63 +7,54 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from refseg_fast.ops.triton.arguments import AlignedFloats, Count, Mask, Rows, ceil_div
-from refseg_fast.ops.triton.launch import Launcher, kernel
-from refseg_fast.ops.triton.tiles import Tile, load, real_words
+from refseg_fast.ops.triton.launch import Count, ceil_div, kernel, launch, plans_of
+from refseg_fast.ops.triton.tiles import load, real_words, tile_of
 
 
 @triton.jit
-def sums_of(
-    buffer: tl.tensor,
-    slot: tl.tensor,
-    word: tl.tensor,
-    real: tl.tensor,
-    words: tl.tensor,
-    channels: tl.tensor,
-) -> Tile:
-    """The partial sums in a `slot`, which is sample · parts + part."""
-    return Tile(buffer + (slot * words + word) * channels, real, channels)
-
-
-@triton.jit
-def merge_share(mask: Mask, result: Rows, plan: tl.constexpr) -> tl.tuple:
+def merge_position(words: tl.tensor, channels: tl.constexpr, plan: tl.constexpr) -> tl.tuple:
     """This program's sample and word, which block of channels it has, and of how many."""
-    blocks = (result.channels + plan.channels - 1) // plan.channels
-    program = tl.program_id(0)
-    line = program // blocks
-    return (line // mask.words).to(tl.int64), line % mask.words, program % blocks, blocks
+    blocks: tl.constexpr = (channels + plan.channels - 1) // plan.channels
+    line = tl.program_id(0) // blocks
+    return (line // words).to(tl.int64), line % words, tl.program_id(0) % blocks, blocks
 
 
 @triton.jit
 def store_merged(
-    result: Rows, line: tl.tensor, start: tl.tensor, total: tl.tensor, plan: tl.constexpr
+    result: tl.tensor, line: tl.tensor, start: tl.tensor, total: tl.tensor, channels: tl.constexpr
 ) -> None:
-    """Sums `total` over its rows into one `line` of a contiguous result."""
-    channel = start + tl.arange(0, plan.channels)
-    tl.store(result.data + line * result.channels + channel, tl.sum(total, 0), channel < result.channels)
+    """Sums `total` over its rows into one `line` of the result."""
+    channel = start + tl.arange(0, total.shape[1])
+    tl.store(result + line * channels + channel, tl.sum(total, 0), channel < channels)
 
 
-@kernel("merge")
+@kernel
 def _merge(
-    result: Rows, buffer: AlignedFloats, mask: Mask, heads: Count, parts: Count, plan: tl.constexpr
+    result: tl.tensor,
+    buffer: tl.tensor,
+    mask: tl.tensor,
+    words: Count,
+    heads: Count,
+    parts: Count,
+    channels: tl.constexpr,
+    plan: tl.constexpr,
 ) -> None:
-    sample, word, block, _blocks = merge_share(mask, result, plan)
-    real = real_words(mask, sample // heads, word)
+    sample, word, block, _blocks = merge_position(words, channels, plan)
+    real = real_words(mask, sample // heads, word, words)
     total = tl.full([plan.rows, plan.channels], 0, tl.float32)
     for first in range(0, parts, plan.rows):
         part = first + tl.arange(0, plan.rows)
-        sums = sums_of(
-            buffer, sample * parts + part, word, real & (part < parts), mask.words, result.channels
-        )
+        sums = tile_of(buffer, sample * parts + part, words, word, real & (part < parts), channels)
         total += load(sums, block * plan.channels, plan)
-    store_merged(result, sample * mask.words + word, block * plan.channels, total, plan)
+    store_merged(result, sample * words + word, block * plan.channels, total, channels)
 
 
-def merge_programs(launcher: Launcher, buffer: Tensor) -> int:
-    samples, _, words, channels = buffer.shape
-    return samples * words * ceil_div(channels, launcher.plans.merge.channels)
+def merge_programs(result: Tensor) -> int:
+    return result.shape[:-1].numel() * ceil_div(result.shape[-1], plans_of(result).merge.channels)
 
 
-def merge(launcher: Launcher, result: Rows, buffer: Tensor, mask: Mask, heads: int = 1) -> None:
-    if result.channels:
-        launcher.run(_merge, merge_programs(launcher, buffer), result, buffer, mask, heads, buffer.shape[1])
+def merge(result: Tensor, buffer: Tensor, mask: Tensor | None, heads: int = 1) -> None:
+    _, parts, words, channels = buffer.shape
+    if channels:
+        arguments = (result, buffer, mask, words, heads, parts, channels)
+        launch(_merge, merge_programs(result), plans_of(result).merge, *arguments)

@@ -1,6 +1,7 @@
-"""Tile sizes. They depend on the card and the precision, never on a call's sizes, so nothing recompiles."""
+"""The attention kernels' tiles. They depend on the card and the precision, and never on a call's sizes."""
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import torch
@@ -22,6 +23,8 @@ class Plan:
     warps: int
     stages: int = 1
     precision: str = "ieee"
+    per_processor: int = 1
+    """How many of a scan's programs share a processor."""
 
 
 class Plans(NamedTuple):
@@ -36,6 +39,7 @@ class Plans(NamedTuple):
     """Has no product. Its rows are the programs whose partial sums it adds."""
 
 
+@functools.cache
 def plans_for(card: Card, dtype: torch.dtype, allow_tf32: bool) -> Plans:
     """Scans take tiles as tall as registers and shared memory allow, to update their sums less often."""
     if card.has_tensor_cores and dtype != torch.float32:

@@ -1,4 +1,4 @@
-"""The three tile products that every operator is made of, a few channels at a time.
+"""The three tile products that the attention kernels are made of, a few channels at a time.
 
 A table is `[words, rows]` in float32, where rows are pixels or queries.
 
@@ -12,8 +12,6 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from refseg_fast.ops.triton.arguments import Mask, Rows, Split
-
 
 class Tile(NamedTuple):
     """Some rows of one sample. Those that are not `real` read as zero, whatever they hold."""
@@ -23,7 +21,7 @@ class Tile(NamedTuple):
     channels: tl.tensor
 
 
-class Factor(NamedTuple):
+class Multiplier(NamedTuple):
     """A table in the dtype of a product, and the `scale` that restores the product's rows."""
 
     table: tl.tensor
@@ -31,16 +29,25 @@ class Factor(NamedTuple):
 
 
 @triton.jit
-def real_words(mask: Mask, batch: tl.tensor, word: tl.tensor) -> tl.tensor:
-    inside = word < mask.words
-    places = mask.data + batch * mask.batch_stride + word.to(tl.int64) * mask.word_stride
-    return inside & (tl.load(places, inside & (mask.given != 0), other=1) != 0)
+def real_words(mask: tl.tensor, batch: tl.tensor, word: tl.tensor, words: tl.tensor) -> tl.tensor:
+    """`mask` is `[B,T]`, or None if every word is real."""
+    real = word < words
+    if mask is not None:
+        real &= tl.load(mask + batch * words + word, real, other=0) != 0
+    return real
 
 
 @triton.jit
-def tile_of(rows: Rows, batch: tl.tensor, head: tl.tensor, row: tl.tensor, real: tl.tensor) -> Tile:
-    sample = rows.data + batch * rows.batch_stride + head * rows.head_stride
-    return Tile(sample + row.to(tl.int64) * rows.row_stride, real, rows.channels)
+def tile_of(
+    data: tl.tensor,
+    sample: tl.tensor,
+    rows: tl.tensor,
+    row: tl.tensor,
+    real: tl.tensor,
+    channels: tl.constexpr,
+) -> Tile:
+    """Of `[samples, rows, channels]`. `sample` is 64 bits wide."""
+    return Tile(data + (sample * rows + row) * channels, real, channels)
 
 
 @triton.jit
@@ -52,25 +59,27 @@ def table_offsets(
 
 
 @triton.jit
-def scan_share(mask: Mask, split: Split, plan: tl.constexpr) -> tl.tuple:
+def scan_position(words: tl.tensor, parts: tl.tensor, plan: tl.constexpr) -> tl.tuple:
     """This program's sample, its part of the sample's pixels, and its words."""
     # Programs that read the same pixels for other words are neighbours, and so share them in L2.
-    blocks = (mask.words + plan.words - 1) // plan.words
+    blocks = (words + plan.words - 1) // plan.words
     program = tl.program_id(0)
     word = program % blocks * plan.words + tl.arange(0, plan.words)
-    return (program // blocks // split.parts).to(tl.int64), program // blocks % split.parts, word
+    return (program // blocks // parts).to(tl.int64), program // blocks % parts, word
 
 
 @triton.jit
-def row_range(split: Split, part: tl.tensor) -> tl.tuple:
-    first = part * split.length
-    return first, tl.minimum(first + split.length, split.rows)
+def row_range(rows: tl.tensor, parts: tl.tensor, part: tl.tensor, plan: tl.constexpr) -> tl.tuple:
+    """A part's first row, its end, and the step that cuts it into tiles of even height."""
+    length = (rows + parts - 1) // parts
+    tiles = (length + plan.rows - 1) // plan.rows
+    return part * length, tl.minimum(part * length + length, rows), (length + tiles - 1) // tiles
 
 
 @triton.jit
-def next_rows(split: Split, start: tl.tensor, end: tl.tensor, plan: tl.constexpr) -> tl.tuple:
+def next_rows(start: tl.tensor, step: tl.tensor, end: tl.tensor, plan: tl.constexpr) -> tl.tuple:
     row = start + tl.arange(0, plan.rows)
-    return row, row < tl.minimum(start + split.step, end)
+    return row, row < tl.minimum(start + step, end)
 
 
 @triton.jit
@@ -93,7 +102,7 @@ def store(tile: Tile, start: tl.tensor, values: tl.tensor) -> None:
 
 
 @triton.jit
-def factor_of(table: tl.tensor, other: Tile) -> Factor:
+def multiplier_of(table: tl.tensor, other: Tile) -> Multiplier:
     """Prepares `table` to multiply `other` from the left.
 
     Attention over thousands of pixels, and its gradient, are below float16's range, so there each row is
@@ -105,12 +114,12 @@ def factor_of(table: tl.tensor, other: Tile) -> Factor:
         table *= (1 / scale)[:, None]
     else:
         scale = tl.full([table.shape[0]], 1, tl.float32)
-    return Factor(table.to(dtype), scale)
+    return Multiplier(table.to(dtype), scale)
 
 
 @triton.jit
-def product(factor: Factor, values: tl.tensor, plan: tl.constexpr) -> tl.tensor:
-    return tl.dot(factor.table, values, input_precision=plan.precision) * factor.scale[:, None]
+def product(multiplier: Multiplier, values: tl.tensor, plan: tl.constexpr) -> tl.tensor:
+    return tl.dot(multiplier.table, values, input_precision=plan.precision) * multiplier.scale[:, None]
 
 
 @triton.jit
@@ -118,7 +127,7 @@ def dots(words: Tile, rows: Tile, plan: tl.constexpr) -> tl.tensor:
     """Goes from the last channels to the first, so that `collect` begins with what is freshest in L2."""
     # Transposed, since sm_90's wide products need 64 rows on the left.
     table = tl.full([plan.rows, plan.words], 0, tl.float32)
-    steps = (tl.minimum(words.channels, rows.channels) + plan.channels - 1) // plan.channels
+    steps = (rows.channels + plan.channels - 1) // plan.channels
     for step in range(steps):
         start = (steps - 1 - step) * plan.channels
         left, right = load(rows, start, plan), load_transposed(words, start, plan)
@@ -143,8 +152,8 @@ def collect(
     All the channels' sums fit neither registers nor shared memory, so they live in the program's own
     part of a buffer.
     """
-    factor, earlier = factor_of(table, rows), earlier_sums(sums, later)
+    multiplier, earlier = multiplier_of(table, rows), earlier_sums(sums, later)
     # Naming the stages prefetches the old sums too, not only the product's operands.
     for start in tl.range(0, sums.channels, plan.channels, num_stages=plan.stages):
-        total = product(factor, load(rows, start, plan), plan)
+        total = product(multiplier, load(rows, start, plan), plan)
         store(sums, start, total + load(earlier, start, plan) * keep)

@@ -3,35 +3,28 @@
 Tables are `[words, queries]`, and hold every word at once.
 """
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from refseg_fast.ops.triton.arguments import (
-    AlignedFloats,
+from refseg_fast.ops.triton.launch import (
     Count,
-    Elements,
-    Mask,
-    Number,
-    Rows,
-    Split,
-    Tree,
     ceil_div,
+    count_parts,
+    kernel,
+    launch,
     new_floats,
-    new_rows,
-    read_gradient,
-    read_rows,
-    result_of,
-    split_rows,
+    plans_of,
+    processors,
 )
-from refseg_fast.ops.triton.launch import kernel, launcher_for
-from refseg_fast.ops.triton.merge import merge, sums_of
+from refseg_fast.ops.triton.merge import merge
 from refseg_fast.ops.triton.tiles import (
     Tile,
+    collect,
     dots,
-    earlier_sums,
-    factor_of,
     load,
+    multiplier_of,
     next_rows,
     product,
     real_words,
@@ -44,9 +37,18 @@ _PROGRAMS_PER_PROCESSOR = 2
 
 
 @triton.jit
-def _live_queries(mask: Mask, tree: Tree, batch: tl.tensor, query: tl.tensor, inside: tl.tensor) -> tl.tensor:
+def _live_queries(
+    mask: tl.tensor,
+    parents: tl.tensor,
+    batch: tl.tensor,
+    query: tl.tensor,
+    inside: tl.tensor,
+    words: tl.tensor,
+) -> tl.tensor:
     """The queries that have a result. With a tree, they are words and may be padding."""
-    return inside & (real_words(mask, batch, query) | (tree.given == 0))
+    if parents is not None:
+        inside &= real_words(mask, batch, query, words)
+    return inside
 
 
 @triton.jit
@@ -59,21 +61,23 @@ def _softmax(keys: Tile, queries: Tile, scale: tl.tensor, plan: tl.constexpr) ->
 
 
 @triton.jit
-def _parents(tree: Tree, batch: tl.tensor, word: tl.tensor, real: tl.tensor) -> tl.tensor:
-    places = tree.data + batch * tree.batch_stride + word.to(tl.int64) * tree.word_stride
-    return tl.load(places, real & (tree.given != 0), other=-1)
-
-
-@triton.jit
 def _tree_tables(
-    tree: Tree, batch: tl.tensor, word: tl.tensor, real: tl.tensor, query: tl.tensor, live: tl.tensor
+    parents: tl.tensor,
+    alpha: tl.tensor,
+    first: tl.tensor,
+    word: tl.tensor,
+    real: tl.tensor,
+    query: tl.tensor,
+    live: tl.tensor,
 ) -> tl.tuple:
-    """Each pair's weight, and the identity. Without a tree they are ones and zeros."""
-    same = word[:, None] == query[None, :]
-    edge = _parents(tree, batch, word, real)[:, None] == query[None, :]
-    edge |= _parents(tree, batch, query, live)[None, :] == word[:, None]
-    identity = same & real[:, None] & (tree.given != 0)
-    return tl.where(edge & ~same, 1.0, tree.alpha), identity.to(tl.float32)
+    """Each pair's weight, and the identity. Without a tree they are one and zero."""
+    weights, identity = 1.0, 0.0
+    if parents is not None:
+        same = word[:, None] == query[None, :]
+        edge = tl.load(parents + first + word, real, other=-1)[:, None] == query[None, :]
+        edge |= tl.load(parents + first + query, live, other=-1)[None, :] == word[:, None]
+        weights, identity = tl.where(edge & ~same, 1.0, alpha), (same & real[:, None]).to(tl.float32)
+    return weights, identity
 
 
 @triton.jit
@@ -86,115 +90,118 @@ def _weight_offsets(
 
 @triton.jit
 def _spread(table: tl.tensor, words: Tile, target: Tile, live: tl.tensor, plan: tl.constexpr) -> None:
-    factor = factor_of(tl.trans(table), words)
+    multiplier = multiplier_of(tl.trans(table), words)
     for start in range(0, target.channels, plan.channels):
-        store(target, start, tl.where(live[:, None], product(factor, load(words, start, plan), plan), 0.0))
+        store(
+            target, start, tl.where(live[:, None], product(multiplier, load(words, start, plan), plan), 0.0)
+        )
 
 
 @triton.jit
 def _collect(
     table: tl.tensor,
     rows: Tile,
-    sums: Tile,
+    result: tl.tensor,
+    slot: tl.tensor,
+    word: tl.tensor,
+    real: tl.tensor,
+    words: tl.tensor,
     later: tl.tensor,
-    target: Tile,
-    whole: tl.tensor,
+    whole: tl.constexpr,
     plan: tl.constexpr,
 ) -> None:
-    """Adds table · rows to the partial sums or, if this tile is the `whole` sample, writes it to `target`."""
-    factor, earlier = factor_of(table, rows), earlier_sums(sums, later)
-    # Masks choose between the two. A branch here crashes Triton 3.6's pipeliner on sm_90.
-    partial = Tile(sums.starts, sums.real & ~whole, sums.channels)
-    final = Tile(target.starts, target.real & whole, target.channels)
-    for start in tl.range(0, target.channels, plan.channels, num_stages=plan.stages):
-        total = product(factor, load(rows, start, plan), plan) + load(earlier, start, plan)
-        store(partial, start, total)
-        store(final, start, tl.where(sums.real[:, None], total, 0.0))
+    """Adds table · rows to a slot of partial sums or, for a tile that is the `whole` sample, stores it."""
+    if whole:
+        target = tile_of(result, slot, words, word, word < words, rows.channels)
+        _spread(tl.trans(table), rows, target, real, plan)
+    else:
+        collect(table, rows, tile_of(result, slot, words, word, real, rows.channels), later, 1.0, plan)
 
 
-@kernel("word_attention")
+@kernel
 def _word_attention(
-    output: Rows,
-    weights: Elements,
-    queries: Rows,
-    keys: Rows,
-    values: Rows,
-    tree: Tree,
-    mask: Mask,
+    output: tl.tensor,
+    weights: tl.tensor,
+    query_rows: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    parents: tl.tensor,
+    mask: tl.tensor,
+    alpha: float,
+    scale: float,
     heads: Count,
-    query_count: Count,
-    scale: Number,
+    queries: Count,
+    words: Count,
+    channels: tl.constexpr,
+    value_channels: tl.constexpr,
     plan: tl.constexpr,
 ) -> None:
-    tiles = (query_count + plan.rows - 1) // plan.rows
+    tiles = (queries + plan.rows - 1) // plan.rows
     sample = (tl.program_id(0) // tiles).to(tl.int64)
-    batch, head = sample // heads, sample % heads
     word, query = tl.arange(0, plan.words), tl.program_id(0) % tiles * plan.rows + tl.arange(0, plan.rows)
-    real, inside = real_words(mask, batch, word), query < query_count
-    live = _live_queries(mask, tree, batch, query, inside)
+    real, inside = real_words(mask, sample // heads, word, words), query < queries
+    live = _live_queries(mask, parents, sample, query, inside, words)
 
-    key_tile = tile_of(keys, batch, head, word, real)
-    table = _softmax(key_tile, tile_of(queries, batch, head, query, live), scale, plan)
-    pair_weights, identity = _tree_tables(tree, batch, word, real, query, live)
+    key_tile = tile_of(keys, sample, words, word, real, channels)
+    table = _softmax(key_tile, tile_of(query_rows, sample, queries, query, live, channels), scale, plan)
+    pair_weights, identity = _tree_tables(parents, alpha, sample * words, word, real, query, live)
     table *= pair_weights
-    places = weights + _weight_offsets(sample, word, mask.words, query, query_count)
-    tl.store(places, table, (word < mask.words)[:, None] & inside[None, :])
-    target = tile_of(output, batch, head, query, inside)
-    _spread(table + identity, tile_of(values, batch, head, word, real), target, live, plan)
+    places = weights + _weight_offsets(sample, word, words, query, queries)
+    tl.store(places, table, (word < words)[:, None] & inside[None, :])
+    target = tile_of(output, sample, queries, query, inside, value_channels)
+    _spread(table + identity, tile_of(values, sample, words, word, real, value_channels), target, live, plan)
 
 
-@kernel("word_attention")
+@kernel
 def _word_attention_backward(
-    grad_queries: Rows,
-    grad_keys: Rows,
-    grad_values: Rows,
-    key_buffer: AlignedFloats,
-    value_buffer: AlignedFloats,
-    grad_output: Rows,
-    grad_weights: Elements,
-    has_grad_weights: Count,
-    queries: Rows,
-    keys: Rows,
-    values: Rows,
-    tree: Tree,
-    mask: Mask,
+    grad_queries: tl.tensor,
+    grad_keys: tl.tensor,
+    grad_values: tl.tensor,
+    grad_output: tl.tensor,
+    grad_weights: tl.tensor,
+    query_rows: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    parents: tl.tensor,
+    mask: tl.tensor,
+    alpha: float,
+    scale: float,
     heads: Count,
-    split: Split,
-    scale: Number,
+    queries: Count,
+    words: Count,
+    parts: Count,
+    channels: tl.constexpr,
+    value_channels: tl.constexpr,
+    whole: tl.constexpr,
     plan: tl.constexpr,
 ) -> None:
+    """Unless one tile is the `whole` sample, the keys' and values' gradients are buffers of partial sums."""
     slot = tl.program_id(0).to(tl.int64)
-    sample = slot // split.parts
-    batch, head = sample // heads, sample % heads
-    word = tl.arange(0, plan.words)
-    real, present = real_words(mask, batch, word), word < mask.words
-    key_tile, whole = tile_of(keys, batch, head, word, real), split.rows <= plan.rows
-    first, end = row_range(split, tl.program_id(0) % split.parts)
-    for start in range(first, end, split.step):
-        query, inside = next_rows(split, start, end, plan)
-        live = _live_queries(mask, tree, batch, query, inside)
-        query_tile = tile_of(queries, batch, head, query, live)
-        gradient_tile = tile_of(grad_output, batch, head, query, live)
+    sample, word = slot // parts, tl.arange(0, plan.words)
+    real = real_words(mask, sample // heads, word, words)
+    key_tile = tile_of(keys, sample, words, word, real, channels)
+    first, end, step = row_range(queries, parts, tl.program_id(0) % parts, plan)
+    for start in range(first, end, step):
+        query, inside = next_rows(start, step, end, plan)
+        live = _live_queries(mask, parents, sample, query, inside, words)
+        query_tile = tile_of(query_rows, sample, queries, query, live, channels)
+        gradient_tile = tile_of(grad_output, sample, queries, query, live, value_channels)
         # Recomputed: the stored weights are rounded, and the tree may have zeroed some.
         softmax = _softmax(key_tile, query_tile, scale, plan)
-        pair_weights, identity = _tree_tables(tree, batch, word, real, query, live)
-        weights = softmax * pair_weights
-
-        sums = sums_of(value_buffer, slot, word, real, mask.words, values.channels)
-        target = tile_of(grad_values, batch, head, word, present)
-        _collect(weights + identity, gradient_tile, sums, start > first, target, whole, plan)
+        pair_weights, identity = _tree_tables(parents, alpha, sample * words, word, real, query, live)
+        weights, later = softmax * pair_weights, start > first
+        _collect(weights + identity, gradient_tile, grad_values, slot, word, real, words, later, whole, plan)
 
         pairs = real[:, None] & live[None, :]
-        table = dots(tile_of(values, batch, head, word, real), gradient_tile, plan)
-        places = grad_weights + _weight_offsets(sample, word, mask.words, query, split.rows)
-        table += tl.load(places, pairs & (has_grad_weights != 0), other=0.0).to(tl.float32)
+        table = dots(tile_of(values, sample, words, word, real, value_channels), gradient_tile, plan)
+        if grad_weights is not None:
+            places = grad_weights + _weight_offsets(sample, word, words, query, queries)
+            table += tl.load(places, pairs, other=0.0).to(tl.float32)
         table = tl.where(pairs, table * weights, 0.0)
         table = tl.where(pairs, (table - softmax * tl.sum(table, 0)[None, :]) * scale, 0.0)
 
-        sums = sums_of(key_buffer, slot, word, real, mask.words, keys.channels)
-        target = tile_of(grad_keys, batch, head, word, present)
-        _collect(table, query_tile, sums, start > first, target, whole, plan)
-        _spread(table, key_tile, tile_of(grad_queries, batch, head, query, inside), live, plan)
+        _collect(table, query_tile, grad_keys, slot, word, real, words, later, whole, plan)
+        _spread(table, key_tile, tile_of(grad_queries, sample, queries, query, inside, channels), live, plan)
 
 
 def propagate(
@@ -202,30 +209,18 @@ def propagate(
     keys: Tensor,
     values: Tensor,
     parents: Tensor | None,
-    word_mask: Tensor | None,
+    mask: Tensor | None,
     alpha: float,
     scale: float,
 ) -> tuple[Tensor, Tensor]:
     """Without parents, this is query_attention."""
-    launcher = launcher_for(keys)
-    leading, (words, value_channels) = tuple(queries.shape)[:-1], tuple(values.shape)[-2:]
-    heads = leading[1] if len(leading) == 3 else 1
-    output, weights = new_rows(queries, leading, value_channels), queries.new_empty((*leading, words))
-    launcher.run(
-        _word_attention,
-        leading[0] * heads * ceil_div(leading[-1], launcher.plans.word_attention.rows),
-        output,
-        weights,
-        read_rows(queries),
-        read_rows(keys),
-        read_rows(values),
-        launcher.tree(parents, alpha),
-        launcher.mask(word_mask, words),
-        heads,
-        leading[-1],
-        scale,
-    )
-    return result_of(output, value_channels), weights
+    (*leading, channels), (words, value_channels) = queries.shape, values.shape[-2:]
+    heads, plan = leading[1] if len(leading) == 3 else 1, plans_of(keys).word_attention
+    output, weights = queries.new_empty(*leading, value_channels), queries.new_empty(*leading, words)
+    programs = leading[0] * heads * ceil_div(leading[-1], plan.rows)
+    inputs = (queries, keys, values, parents, mask, alpha, scale, heads, leading[-1], words)
+    launch(_word_attention, programs, plan, output, weights, *inputs, channels, value_channels)
+    return output, weights
 
 
 def propagate_backward(
@@ -235,55 +230,27 @@ def propagate_backward(
     keys: Tensor,
     values: Tensor,
     parents: Tensor | None,
-    word_mask: Tensor | None,
+    mask: Tensor | None,
     alpha: float,
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    launcher = launcher_for(keys)
-    query_shape, value_shape = tuple(queries.shape), tuple(values.shape)
-    (query_count, channels), (words, value_channels) = query_shape[-2:], value_shape[-2:]
-    heads = query_shape[1] if len(query_shape) == 4 else 1
-    samples, tile_rows = query_shape[0] * heads, launcher.plans.word_attention.rows
-    programs = _PROGRAMS_PER_PROCESSOR * launcher.card.processors // samples
-    split = split_rows(query_count, programs, tile_rows, tile_rows)
-    mask = launcher.mask(word_mask, words)
-
-    grad_queries = new_rows(queries, query_shape[:-1], channels)
-    grad_keys = new_rows(queries, value_shape[:-1], channels)
-    grad_values = new_rows(queries, value_shape[:-1], value_channels)
+    (*leading, channels), (words, value_channels) = queries.shape, values.shape[-2:]
+    heads, plan = leading[1] if len(leading) == 3 else 1, plans_of(keys).word_attention
+    samples, query_count = leading[0] * heads, leading[-1]
+    parts = count_parts(query_count, _PROGRAMS_PER_PROCESSOR * processors(keys) // samples, plan.rows)
+    if grad_output is None:
+        grad_output = queries.new_zeros(*leading, value_channels)
+    grad_queries, grad_keys, grad_values = (torch.empty_like(t) for t in (queries, keys, values))
     # One tile of queries gives the words' gradients outright. More go through partial sums.
-    whole = query_count <= tile_rows
-    key_buffer = value_buffer = launcher.no_floats
+    whole = query_count <= plan.rows
+    sums = [g if whole else new_floats(g, samples, parts, *g.shape[-2:]) for g in (grad_keys, grad_values)]
+    tensors = (grad_queries, *sums, grad_output, grad_weights, queries, keys, values, parents, mask)
+    sizes = (heads, query_count, words, parts, channels, value_channels, whole)
+    launch(_word_attention_backward, samples * parts, plan, *tensors, alpha, scale, *sizes)
     if not whole:
-        key_buffer = new_floats(queries, samples, split.parts, words, grad_keys.channels)
-        value_buffer = new_floats(queries, samples, split.parts, words, grad_values.channels)
-    launcher.run(
-        _word_attention_backward,
-        samples * split.parts,
-        grad_queries,
-        grad_keys,
-        grad_values,
-        key_buffer,
-        value_buffer,
-        read_gradient(grad_output, grad_queries),
-        *((grad_queries.data, 0) if grad_weights is None else (grad_weights.contiguous(), 1)),
-        read_rows(queries),
-        read_rows(keys),
-        read_rows(values),
-        launcher.tree(parents, alpha),
-        mask,
-        heads,
-        split,
-        scale,
-    )
-    if not whole:
-        merge(launcher, grad_keys, key_buffer, mask, heads)
-        merge(launcher, grad_values, value_buffer, mask, heads)
-    return (
-        result_of(grad_queries, channels),
-        result_of(grad_keys, channels),
-        result_of(grad_values, value_channels),
-    )
+        merge(grad_keys, sums[0], mask, heads)
+        merge(grad_values, sums[1], mask, heads)
+    return grad_queries, grad_keys, grad_values
 
 
 def query_attention(

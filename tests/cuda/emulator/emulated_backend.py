@@ -5,8 +5,8 @@ import importlib.util
 import pytest
 import torch
 
-from refseg_fast.ops.choice import BACKENDS
 from refseg_fast.ops.cuda import CudaBackend
+from refseg_fast.ops.registry import BACKENDS
 
 
 class EmulatedBackend(CudaBackend):
@@ -43,5 +43,5 @@ def pytest_collection_modifyitems(items):
     items[:] = [
         item
         for item in items
-        if item.path.parent.name == "emulator" or {"target", "kernel_target"} & set(item.fixturenames)
+        if item.path.parent.name == "emulator" or {"target", "kernel_target", "pair"} & set(item.fixturenames)
     ]

@@ -4,14 +4,15 @@ import pytest
 import torch
 
 from refseg_fast import ops
-from refseg_fast.ops.cases import VARIANTS, error_share, make_case
-from refseg_fast.ops.choice import BACKENDS
+from refseg_fast.ops.cases import make_case, relative_error
 from refseg_fast.ops.cuda import MAX_CHANNELS, MAX_WORDS
+from refseg_fast.ops.registry import BACKENDS
+from tests.variants import WORD_VARIANTS
 
 H100_MULTIPROCESSORS = 132
 LIBRARY = BACKENDS["cuda"].library
 
-each_variant = pytest.mark.parametrize("variant", VARIANTS)
+each_variant = pytest.mark.parametrize("variant", WORD_VARIANTS)
 each_dtype = pytest.mark.parametrize("dtype", BACKENDS["cuda"].dtypes, ids=str)
 
 
@@ -32,7 +33,7 @@ def test_the_papers_width(variant, dtype, multiprocessors, emulate):
     emulate(multiprocessors=multiprocessors)
     mask = torch.arange(20) % torch.tensor([[7], [2]]) != 0
     case = make_case(variant, batch=2, words=20, rows=19, channels=1000, word_mask=mask, dtype=dtype)
-    assert error_share(case, "cuda") <= 1
+    assert relative_error(case, "cuda") <= 1
 
 
 @each_variant
@@ -40,29 +41,30 @@ def test_the_papers_width(variant, dtype, multiprocessors, emulate):
 def test_channels_first(variant, dtype):
     case = make_case(variant, batch=2, words=8, rows=20, channels=134, dtype=dtype)
     case = case.map(lambda t: t.mT.contiguous().mT)
-    assert error_share(case, "cuda", [g.mT.contiguous().mT for g in case.random_grads()]) <= 1
+    assert relative_error(case, "cuda", [g.mT.contiguous().mT for g in case.random_grads()]) <= 1
 
 
 @each_variant
 def test_many_chunks(variant, emulate):
     emulate(multiprocessors=H100_MULTIPROCESSORS)
-    assert error_share(make_case(variant, batch=1, words=3, rows=1100, channels=8), "cuda") <= 1
+    assert relative_error(make_case(variant, batch=1, words=3, rows=1100, channels=8), "cuda") <= 1
 
 
 @pytest.mark.parametrize(("channels", "value_channels"), [(12, 600), (600, 12)])
 def test_keys_and_values_share_the_shared_memory(channels, value_channels):
     sizes = {"channels": channels, "value_channels": value_channels}
-    assert error_share(make_case("query_attention", batch=1, words=24, rows=70, **sizes), "cuda") <= 1
+    assert relative_error(make_case("query_attention", batch=1, words=24, rows=70, **sizes), "cuda") <= 1
 
 
 def test_the_most_queries_of_any_model():
-    assert error_share(make_case("query_attention", batch=1, words=3, rows=14400, channels=8), "cuda") <= 1
+    assert relative_error(make_case("query_attention", batch=1, words=3, rows=14400, channels=8), "cuda") <= 1
 
 
 @each_variant
 def test_at_the_limits(variant):
     assert (
-        error_share(make_case(variant, batch=1, words=MAX_WORDS, rows=9, channels=MAX_CHANNELS), "cuda") <= 1
+        relative_error(make_case(variant, batch=1, words=MAX_WORDS, rows=9, channels=MAX_CHANNELS), "cuda")
+        <= 1
     )
 
 

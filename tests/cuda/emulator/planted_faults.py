@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from refseg_fast import ops
-from refseg_fast.ops.cases import VARIANTS, error_share, make_case
+from refseg_fast.ops.cases import make_case, relative_error
+from tests.variants import WORD_VARIANTS
 
 BARRIERS = [
     f"{path.name}:{number}"
@@ -39,8 +40,8 @@ def all_right(emulate, dropped_barrier):
     for multiprocessors, rows in [(1, 70), (16, 130)]:
         for reverse in (False, True):
             emulate(reverse, multiprocessors, dropped_barrier)
-            for variant in VARIANTS:
-                if error_share(make_case(variant, batch=2, words=5, rows=rows, channels=136), "cuda") > 1:
+            for variant in WORD_VARIANTS:
+                if relative_error(make_case(variant, batch=2, words=5, rows=rows, channels=136), "cuda") > 1:
                     return False
     return True
 

@@ -1,4 +1,4 @@
-// What the CPU-only helper operators are given: plain data, as in problems.h.
+// What the operators without a CUDA kernel are given: plain data, as in common/problems.h.
 #pragma once
 
 #include "common/problems.h"
@@ -26,6 +26,7 @@ constexpr int kCellParameterRows = 13;
 struct ConvLstmCell {
   int64_t batch, pixel_count, channels;
   Matrices gates, cell, parameters;
+  float* statistics;  // [B,5,2]: each norm's mean and inverse deviation. The backward only reads them.
 };
 struct ConvLstmCellForward : ConvLstmCell {
   Matrices hidden, next_cell;
@@ -33,6 +34,30 @@ struct ConvLstmCellForward : ConvLstmCell {
 struct ConvLstmCellBackward : ConvLstmCell {
   Matrices grad_hidden, grad_next_cell;
   Matrices grad_gates, grad_cell, grad_parameters;
+};
+
+// `count` contiguous rows, and a float32 value for each channel.
+struct ChannelNorm {
+  int64_t count, channels;
+  Matrices rows;
+  const float *weight, *bias;
+  float eps, slope;
+};
+struct FrozenNorm : ChannelNorm {
+  const float *mean, *variance;
+  Matrices shortcut, activated;
+  bool shortcut_last;
+};
+struct BatchNorm : ChannelNorm {
+  const float* readout;  // Or null.
+  float* statistics;     // [2,C]: the means and variances. The backward only reads them.
+};
+struct BatchNormForward : BatchNorm {
+  Matrices activated;
+};
+struct BatchNormBackward : BatchNorm {
+  Matrices grad_activated, grad_rows;
+  float *grad_weight, *grad_bias, *grad_readout;
 };
 
 // Height and width are the input's. In the backward, the two tensors are gradients.

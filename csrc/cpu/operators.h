@@ -1,15 +1,15 @@
-// The CPU-only helper operators as torch sees them, in the manner of common/operators.h.
+// The operators without a CUDA kernel as torch sees them, in the manner of common/operators.h.
 #pragma once
 
 #include <tuple>
 
 #include "common/operators.h"
-#include "cpu/helper_problems.h"
+#include "cpu/problems.h"
 
 namespace refseg::cpu {
 
 template <class Device>
-class HelperOperators : Operators<Device> {
+class CpuOperators : Operators<Device> {
   using Core = Operators<Device>;
 
   static Tensor attend(Tensor queries, Tensor keys, Tensor values, OptionalTensor word_mask, double scale) {
@@ -81,26 +81,100 @@ class HelperOperators : Operators<Device> {
     p.parameters = call.read_float32(parameters, {1, kCellParameterRows, p.channels});
   }
 
-  static std::tuple<Tensor, Tensor> conv_lstm_cell(Tensor gates, Tensor cell, Tensor parameters) {
+  static std::tuple<Tensor, Tensor, Tensor> conv_lstm_cell(Tensor gates, Tensor cell, Tensor parameters) {
     const Call call(gates);
     ConvLstmCellForward p;
     read(p, call, gates, cell, parameters);
-    std::tuple results{call.allocate(p.hidden, cell.sizes()), call.allocate(p.next_cell, cell.sizes())};
+    std::tuple results{call.allocate(p.hidden, cell.sizes()), call.allocate(p.next_cell, cell.sizes()),
+                       call.allocate_floats(p.statistics, {p.batch, 5, 2})};
     Device::run(p, call);
     return results;
   }
 
   static std::tuple<Tensor, Tensor, Tensor> conv_lstm_cell_backward(OptionalTensor grad_hidden,
                                                                     OptionalTensor grad_next_cell,
+                                                                    OptionalTensor, Tensor statistics,
                                                                     Tensor gates, Tensor cell,
                                                                     Tensor parameters) {
     const Call call(gates);
     ConvLstmCellBackward p;
     read(p, call, gates, cell, parameters);
+    p.statistics = call.read_floats(statistics, {p.batch, 5, 2});
     p.grad_hidden = call.read(grad_hidden, cell.sizes());
     p.grad_next_cell = call.read(grad_next_cell, cell.sizes());
     std::tuple results{call.allocate(p.grad_gates, gates.sizes()), call.allocate(p.grad_cell, cell.sizes()),
                        call.allocate_float32(p.grad_parameters, parameters.sizes())};
+    Device::run(p, call);
+    return results;
+  }
+
+  static void make_contiguous(std::initializer_list<Tensor*> tensors) {
+    for (Tensor* tensor : tensors)
+      if (!tensor->is_contiguous()) *tensor = torch::stable::contiguous(*tensor);
+  }
+
+  static void read(ChannelNorm& p, const Call& call, Tensor& rows, Tensor& weight, Tensor& bias, double eps,
+                   double slope) {
+    STD_TORCH_CHECK(rows.dim() == 3 && rows.numel() > 0, "the kernels take no empty tensors");
+    make_contiguous({&rows, &weight, &bias});
+    p.count = rows.size(0) * rows.size(1);
+    p.channels = rows.size(2);
+    p.rows = call.read(rows, rows.sizes());
+    p.rows.column_stride = 1;  // torch leaves any stride on an axis of one.
+    p.weight = call.read_floats(weight, {p.channels});
+    p.bias = call.read_floats(bias, {p.channels});
+    p.eps = eps;
+    p.slope = slope;
+  }
+
+  static Tensor frozen_norm(Tensor rows, Tensor mean, Tensor variance, Tensor weight, Tensor bias,
+                            OptionalTensor shortcut, double eps, double slope, bool shortcut_last) {
+    const Call call(rows);
+    FrozenNorm p;
+    read(p, call, rows, weight, bias, eps, slope);
+    make_contiguous({&mean, &variance, shortcut ? &*shortcut : &rows});
+    p.mean = call.read_floats(mean, {p.channels});
+    p.variance = call.read_floats(variance, {p.channels});
+    p.shortcut = call.read(shortcut, rows.sizes());
+    p.shortcut_last = shortcut_last;
+    Tensor activated = call.allocate(p.activated, rows.sizes());
+    Device::run(p, call);
+    return activated;
+  }
+
+  static const float* read_readout(const Call& call, Tensor& readout, int64_t channels) {
+    make_contiguous({&readout});
+    return readout.numel() ? call.read_floats(readout, {channels}) : nullptr;
+  }
+
+  static std::tuple<Tensor, Tensor> batch_norm(Tensor rows, Tensor weight, Tensor bias, Tensor readout,
+                                               double eps, double slope) {
+    const Call call(rows);
+    BatchNormForward p;
+    read(p, call, rows, weight, bias, eps, slope);
+    p.readout = read_readout(call, readout, p.channels);
+    std::tuple results{call.allocate(p.activated, {rows.size(0), rows.size(1), p.readout ? 1 : p.channels}),
+                       call.allocate_floats(p.statistics, {2, p.channels})};
+    Device::run(p, call);
+    return results;
+  }
+
+  static std::tuple<Tensor, Tensor, Tensor, Tensor> batch_norm_backward(Tensor grad, OptionalTensor,
+                                                                        Tensor statistics, Tensor rows,
+                                                                        Tensor weight, Tensor bias,
+                                                                        Tensor readout, double eps,
+                                                                        double slope) {
+    const Call call(rows);
+    BatchNormBackward p;
+    read(p, call, rows, weight, bias, eps, slope);
+    make_contiguous({&grad});
+    p.readout = read_readout(call, readout, p.channels);
+    p.statistics = call.read_floats(statistics, {2, p.channels});
+    p.grad_activated = call.read(grad, {rows.size(0), rows.size(1), p.readout ? 1 : p.channels});
+    std::tuple results{call.allocate(p.grad_rows, rows.sizes()),
+                       call.allocate_floats(p.grad_weight, {p.channels}),
+                       call.allocate_floats(p.grad_bias, {p.channels}),
+                       call.allocate_floats(p.grad_readout, {readout.numel()})};
     Device::run(p, call);
     return results;
   }
@@ -167,6 +241,16 @@ class HelperOperators : Operators<Device> {
     library.def(
         "attend_backward(Tensor grad_output, Tensor queries, Tensor keys, Tensor values, Tensor? word_mask, "
         "float scale) -> (Tensor, Tensor, Tensor)");
+    library.def(
+        "frozen_norm(Tensor rows, Tensor mean, Tensor variance, Tensor weight, Tensor bias, Tensor? shortcut,"
+        " float eps, float slope, bool shortcut_last) -> Tensor");
+    library.def(
+        "batch_norm(Tensor rows, Tensor weight, Tensor bias, Tensor readout, float eps, float slope)"
+        " -> (Tensor, Tensor)");
+    library.def(
+        "batch_norm_backward(Tensor grad, Tensor? grad_statistics, Tensor statistics, Tensor rows,"
+        " Tensor weight, Tensor bias, Tensor readout, float eps, float slope)"
+        " -> (Tensor, Tensor, Tensor, Tensor)");
     library.def("sum_taps(Tensor taps) -> Tensor");
     library.def("sum_taps_backward(Tensor grad_pixels) -> Tensor");
     library.def("word_linear(Tensor words, Tensor weight, Tensor? word_mask, bool transposed) -> Tensor");
@@ -177,15 +261,18 @@ class HelperOperators : Operators<Device> {
     library.def(
         "mutan_backward(Tensor grad_fused, Tensor vision, Tensor language, Tensor image_index, float length)"
         " -> (Tensor, Tensor)");
-    library.def("conv_lstm_cell(Tensor gates, Tensor cell, Tensor parameters) -> (Tensor, Tensor)");
+    library.def("conv_lstm_cell(Tensor gates, Tensor cell, Tensor parameters) -> (Tensor, Tensor, Tensor)");
     library.def(
-        "conv_lstm_cell_backward(Tensor? grad_hidden, Tensor? grad_next_cell, Tensor gates, Tensor cell,"
-        " Tensor parameters) -> (Tensor, Tensor, Tensor)");
+        "conv_lstm_cell_backward(Tensor? grad_hidden, Tensor? grad_next_cell, Tensor? grad_statistics,"
+        " Tensor statistics, Tensor gates, Tensor cell, Tensor parameters) -> (Tensor, Tensor, Tensor)");
   }
 
   static void implement(torch::stable::detail::StableLibrary& library) {
     library.impl("attend", TORCH_BOX(&attend));
     library.impl("attend_backward", TORCH_BOX(&attend_backward));
+    library.impl("frozen_norm", TORCH_BOX(&frozen_norm));
+    library.impl("batch_norm", TORCH_BOX(&batch_norm));
+    library.impl("batch_norm_backward", TORCH_BOX(&batch_norm_backward));
     library.impl("sum_taps", TORCH_BOX(&sum_taps));
     library.impl("sum_taps_backward", TORCH_BOX(&sum_taps_backward));
     library.impl("word_linear", TORCH_BOX(&word_linear));

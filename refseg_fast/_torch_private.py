@@ -1,0 +1,56 @@
+"""Every private name of torch that the package uses, each for want of a public one.
+
+tests/test_torch_private.py tries them all, and .ci/oldest-torch repeats that on the oldest supported torch.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.nn.modules import module as torch_module
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# A quarter of the time of the public check, which matters beside a kernel of ten microseconds.
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+def is_transforming() -> bool:
+    """Whether a `torch.func` transform or a forward-mode derivative is under way."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module runs anything but its `forward`."""
+    return bool(
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+        or torch_module._global_forward_hooks
+        or torch_module._global_forward_pre_hooks
+        or torch_module._global_backward_hooks
+        or torch_module._global_backward_pre_hooks
+    )
+
+
+def is_fake(tensor: Tensor) -> bool:
+    return isinstance(tensor, torch._subclasses.FakeTensor)
+
+
+def copy_together(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
+    """Copies or casts dozens of tensors in each launch."""
+    torch._foreach_copy_(list(targets), list(sources))
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without its import of the whole compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without its support for `torch.func`, which takes as long as a small kernel."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[arg-type,misc]
