@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from refseg_fast.encoders.folding import FoldedCopy
+from refseg_fast.encoders.frozen import run_frozen
 from refseg_fast.encoders.network import BackboneConfig, ImageNetwork
 from refseg_fast.encoders.timm_networks import timm_network
 from refseg_fast.encoders.tiny import tiny_network
@@ -48,7 +48,6 @@ class Backbone(nn.Module):
             self.register_buffer(name, torch.tensor(values).view(3, 1, 1) * 255)
         self.network.requires_grad_(not self.frozen)
         self.dropout = nn.Dropout2d(config.dropout)
-        self._folded = FoldedCopy()
         self.train()
 
     def train(self, mode: bool = True) -> "Backbone":
@@ -57,7 +56,10 @@ class Backbone(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> FeaturePyramid:
-        folds = self.frozen and not torch.compiler.is_compiling() and not images.is_meta
-        network = self._folded.of(self.network) if folds else self.network
         normalized = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
-        return FeaturePyramid(tuple(self.dropout(level) for level in network(normalized)[-self.levels :]))
+        # The fused form has no backward, and a compiler fuses by itself.
+        if torch.compiler.is_compiling() or (torch.is_grad_enabled() and not self.frozen):
+            levels = self.network(normalized)
+        else:
+            levels = run_frozen(self.network, normalized)
+        return FeaturePyramid(tuple(self.dropout(level) for level in levels[-self.levels :]))

@@ -53,7 +53,7 @@ class Prediction:
 class Segmenter:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self.checkpoint, self.tokenizer = checkpoint, checkpoint.tokenizer
-        self.model = checkpoint.model.to(device).eval()
+        self.model = checkpoint.model.place(device).eval()
 
     def predict(self, image: ImageSource, texts: str | Sequence[str]) -> Prediction:
         """Segments what each text names, in a path, a PIL image or a uint8 array.

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import torch
 import torch.nn.functional as F
@@ -12,6 +12,8 @@ from refseg_fast.encoders import Backbone, FeaturePyramid, TextFeatures
 from refseg_fast.errors import InputError
 from refseg_fast.models.config import ModelConfig
 from refseg_fast.models.presets import SHARED_PRESETS
+from refseg_fast.nn.branches import side_by_side
+from refseg_fast.nn.casts import cast_together
 from refseg_fast.ops.formulas import widened
 from refseg_fast.settings import Settings, merged
 from refseg_fast.text.tokenizer import Expressions
@@ -58,10 +60,17 @@ class SegmentationModel(nn.Module):
         The mask is the first of the K maps. The others are the auxiliary heads', in training mode only.
         With a `stride`, they are that many times smaller.
         """
-        features = self.image_stage(self.backbone(images))
-        logits = self.expression_stage(features, self.text(tokens), Expressions(tokens, parents, image_index))
+        logits = self.coarse_logits(images, Expressions(tokens, parents, image_index))
         maps = logits.mask if logits.auxiliary is None else torch.cat([logits.mask, logits.auxiliary], 1)
         return upsample_logits(maps, self.config.image_size // stride)
+
+    def coarse_logits(self, images: Tensor, expressions: Expressions, explain: bool = False) -> Logits:
+        """The encoders and both stages."""
+        with cast_together(self, images):
+            features, text = side_by_side(
+                [lambda: self.image_stage(self.backbone(images)), lambda: self.text(expressions.tokens)]
+            )
+            return self.expression_stage(features, text, expressions, explain)
 
     def image_stage(self, pyramid: FeaturePyramid) -> Any:
         """The head's work that does not see the text. The result goes to `expression_stage` as it is."""
@@ -72,6 +81,16 @@ class SegmentationModel(nn.Module):
     ) -> Logits:
         """The rest of the head. With `explain`, the result may hold attention maps."""
         raise NotImplementedError(f"{type(self).__name__} needs an expression_stage")
+
+    def place(self, device: torch.device) -> Self:
+        """Moves it to the device, in the layout that spares each convolution a copy of its weight.
+
+        On a CPU only a frozen backbone gains enough by that, and torch's pruning refuses such weights.
+        """
+        if device.type == "cuda" or self.backbone.frozen:
+            part: Any = self if device.type == "cuda" else self.backbone
+            part.to(memory_format=torch.channels_last)
+        return self.to(device)
 
     @property
     def device(self) -> torch.device:

@@ -4,7 +4,9 @@ import torch
 from torch import Tensor, nn
 
 from refseg_fast import ops
-from refseg_fast.nn.layout import as_image, as_rows, project
+from refseg_fast.nn.layers import call, is_plain_conv, project
+from refseg_fast.nn.layout import as_image, as_rows
+from refseg_fast.ops.inputs import follow_autocast
 
 
 class DualPathFusion(nn.Module):
@@ -23,13 +25,21 @@ class DualPathFusion(nn.Module):
 
     def forward(self, levels: Sequence[Tensor]) -> Tensor:
         """The last hidden state. `levels` are `[B,C,H,W]` each, shallowest first."""
-        input_weight, hidden_weight = (half.contiguous() for half in self.gates.weight.flatten(1).chunk(2, 1))
-        # A level is visited twice but projected once, and the first step has no state to project.
-        inputs = [project(as_rows(level), input_weight) for level in levels]
-        first, *later = self.path(len(levels))
-        cell = inputs[first].new_zeros(()).expand_as(as_rows(levels[0]))
-        hidden, cell = ops.conv_lstm_cell(inputs[first], cell, self.gains, self.biases, self.peepholes)
-        for index in later:
-            gates = project(hidden, hidden_weight) + inputs[index]
-            hidden, cell = ops.conv_lstm_cell(gates, cell, self.gains, self.biases, self.peepholes)
-        return as_image(hidden, levels[0].shape[2:])
+        size, rows = levels[0].shape[2:], follow_autocast(*(as_rows(level) for level in levels))
+        # On a GPU, adding two products costs more than one product over both inputs does.
+        splits = rows[0].is_cpu and is_plain_conv(self.gates, 1) and self.gates.bias is None
+        if splits:
+            input_weight, hidden_weight = (
+                half.contiguous() for half in self.gates.weight.flatten(1).chunk(2, 1)
+            )
+            # A level is visited twice but projected once, and the first step has no state to project.
+            projected = [project(level, input_weight) for level in rows]
+        hidden = cell = rows[0].new_zeros(()).expand_as(rows[0])
+        parameters = torch.cat([self.gains, self.biases, self.peepholes])
+        for step, index in enumerate(self.path(len(levels))):
+            if splits:
+                gates = project(hidden, hidden_weight) + projected[index] if step else projected[index]
+            else:
+                gates = as_rows(call(self.gates, as_image(torch.cat([rows[index], hidden], 2), size)))
+            hidden, cell = ops.conv_lstm_cell(gates, cell, parameters)
+        return as_image(hidden, size)

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-import torch.nn.functional as F
 from torch import Tensor
 
 from refseg_fast.ops.formulas import real_rows
@@ -14,17 +13,6 @@ def as_rows(image: Tensor) -> Tensor:
 
 def as_image(rows: Tensor, size: Sequence[int]) -> Tensor:
     return rows.unflatten(1, tuple(size)).permute(0, 3, 1, 2)
-
-
-def project(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`F.linear` for many rows `[B,N,C]`.
-
-    On a CPU it runs as a 1×1 convolution, which goes to oneDNN: on AMD, twice as fast as the BLAS behind
-    `linear`.
-    """
-    if not rows.is_cpu:
-        return F.linear(rows, weight, bias)
-    return as_rows(F.conv2d(as_image(rows, (rows.shape[1], 1)), weight[:, :, None, None], bias))
 
 
 def per_expression(features: Tensor, image_index: Tensor | None) -> Tensor:

@@ -4,8 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from refseg_fast import ops
-from refseg_fast.nn.layout import as_image, as_rows
-from refseg_fast.ops.formulas import SMALLEST_NORM, unit_length, widened, without_autocast
+from refseg_fast.nn.casts import cast_together, cast_weight
+from refseg_fast.nn.layers import call, call_on_pixels, is_plain, is_plain_product
+from refseg_fast.nn.layout import as_image, as_rows, without_padding
+from refseg_fast.ops.formulas import SMALLEST_NORM, widened, without_autocast
 
 
 class LinguisticContext(nn.Module):
@@ -31,7 +33,7 @@ class LinguisticContext(nn.Module):
         adaptive: bool = False,
     ) -> None:
         super().__init__()
-        self.alpha, self.normalize, self.adaptive = alpha, normalize, adaptive
+        self.channels, self.alpha, self.normalize, self.adaptive = channels, alpha, normalize, adaptive
         # Keys have no bias, which the softmax would cancel.
         self.word_queries = nn.Linear(word_channels, channels)
         self.pixel_keys = nn.Linear(channels, channels, bias=False)
@@ -55,22 +57,32 @@ class LinguisticContext(nn.Module):
         With `return_attention`, also each word's attention `[B,T,H,W]` and the adjacency `[B,T,T]`, which is
         None without layers.
         """
-        if multimodal.dim() != 4 or multimodal.shape[1] != self.pixel_keys.in_features:
-            expected = f"[B,{self.pixel_keys.in_features},H,W]"
+        if multimodal.dim() != 4 or multimodal.shape[1] != self.channels:
+            expected = f"[B,{self.channels},H,W]"
             raise ValueError(f"LinguisticContext expects features {expected}, got {list(multimodal.shape)}")
-        # The pixels' projection moves to the few words, so the pixels are keys and values both.
-        queries = _linear(self.word_queries, words, word_mask)
-        queries = ops.word_linear(queries, self.pixel_keys.weight, word_mask=word_mask, transposed=True)
-        nodes, attention = ops.gather(queries, as_rows(multimodal), word_mask=word_mask)
-        nodes, adjacency = self._propagate(
-            unit_length(nodes) if self.normalize else nodes, parents, word_mask
-        )
-        context = as_image(self._distribute(attention, nodes, word_mask), multimodal.shape[2:])
+        with cast_together(self, multimodal):
+            nodes, attention = self._gather(as_rows(multimodal), words, word_mask)
+            nodes = ops.unit_length(nodes) if self.normalize else nodes
+            nodes, adjacency = self._propagate(nodes, parents, word_mask)
+            context = as_image(self._distribute(attention, nodes, word_mask), multimodal.shape[2:])
         return (
             (context, attention.unflatten(2, multimodal.shape[2:]), adjacency)
             if return_attention
             else context
         )
+
+    def _gather(self, pixels: Tensor, words: Tensor, word_mask: Tensor | None) -> tuple[Tensor, Tensor]:
+        queries = _linear(self.word_queries, without_padding(words, word_mask), word_mask)
+        if not is_plain_product(self.pixel_keys):
+            attention = ops.gather(queries, self.pixel_keys(pixels), word_mask=word_mask)[1]
+            return attention.to(pixels.dtype) @ pixels, attention
+        # The pixels' projection moves to the few words, so the pixels are keys and values both.
+        weight = cast_weight(self.pixel_keys.weight)
+        if pixels.is_cpu:
+            queries = ops.word_linear(queries, weight, word_mask=word_mask, transposed=True)
+        else:
+            queries = queries @ weight
+        return ops.gather(queries, pixels, word_mask=word_mask)
 
     def _propagate(
         self, nodes: Tensor, parents: Tensor, word_mask: Tensor | None
@@ -89,6 +101,10 @@ class LinguisticContext(nn.Module):
     def _distribute(self, attention: Tensor, nodes: Tensor, word_mask: Tensor | None) -> Tensor:
         if self.output is None:
             return ops.distribute(attention, nodes, word_mask=word_mask, normalize=self.normalize)
+        # On a GPU, the projection of the pixels takes less time than the many small steps that avoid it.
+        if not is_plain_product(self.output) or (self.normalize and not nodes.is_cpu):
+            pixels = ops.distribute(attention, nodes, word_mask=word_mask, normalize=self.normalize)
+            return call_on_pixels(self.output, pixels)
         if not self.normalize:
             return ops.distribute(attention, _linear(self.output, nodes, word_mask), word_mask=word_mask)
         # The norm magnifies rounding wherever nodes cancel, so none of this is done in half precision.
@@ -99,6 +115,9 @@ class LinguisticContext(nn.Module):
 
 
 def _linear(layer: Any, words: Tensor, word_mask: Tensor | None) -> Tensor:
+    """The operators ignore what this leaves in padded slots."""
+    if not (words.is_cpu and is_plain(layer, nn.Linear)):
+        return call(layer, words)
     product = ops.word_linear(words, layer.weight, word_mask=word_mask)
     return product if layer.bias is None else product + layer.bias.to(product.dtype)
 
@@ -106,8 +125,7 @@ def _linear(layer: Any, words: Tensor, word_mask: Tensor | None) -> Tensor:
 def _inverse_pixel_norms(attention: Tensor, nodes: Tensor) -> Tensor:
     """1/‖attentionᵀ·nodes‖ as `[B,1,N]`, from the nodes' T×T products and without forming the pixels."""
     # Squares lose twice the digits that cancellation takes. These tensors are small enough for float64.
-    dtype = torch.float32 if nodes.is_mps else torch.float64
-    attention, nodes = attention.to(dtype), nodes.to(dtype)
+    attention, nodes = attention.double(), nodes.double()
     squares = (nodes @ nodes.mT @ attention * attention).sum(1, keepdim=True)
     return squares.clamp_min(SMALLEST_NORM**2).rsqrt()
 

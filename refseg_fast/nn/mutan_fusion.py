@@ -2,7 +2,8 @@ import torch
 from torch import Tensor, nn
 
 from refseg_fast import ops
-from refseg_fast.nn.layout import as_image, as_rows, project
+from refseg_fast.nn.layers import call, call_on_pixels
+from refseg_fast.nn.layout import as_image, as_rows
 
 
 class MutanFusion(nn.Module):
@@ -32,8 +33,8 @@ class MutanFusion(nn.Module):
         return as_image(fused, vision.shape[2:])
 
     def image_stage(self, pixels: Tensor) -> Tensor:
-        return project(pixels, self.vision_heads.weight, self.vision_heads.bias)
+        return call_on_pixels(self.vision_heads, pixels)
 
     def expression_stage(self, vision_heads: Tensor, sentence: Tensor, image_index: Tensor) -> Tensor:
-        language = self.sentence_heads(sentence).tanh().unflatten(1, (self.heads, -1))
+        language = call(self.sentence_heads, sentence).tanh().unflatten(1, (self.heads, -1))
         return ops.mutan(vision_heads, language, image_index, length=self.length)

@@ -3,19 +3,29 @@ from typing import Any
 from torch import Tensor, nn
 
 from refseg_fast import ops
+from refseg_fast.nn.casts import cast_together
 from refseg_fast.nn.conv_block import ConvBlock
+from refseg_fast.nn.layers import call
 from refseg_fast.nn.layout import per_expression, without_padding
+from refseg_fast.ops.inputs import follow_autocast
 
 
 class QueryGeneration(nn.Module):
     """VLT Eq. 1-3: reads the sentence in `num_queries` ways, each guided by the image.
 
     Args:
-        channels: of the image features, the words and the queries.
+        channels: of the image features and the queries.
         grid_size: the image features' height and width, or one number for both.
+        word_channels: of the words, if that is not `channels`.
     """
 
-    def __init__(self, channels: int, grid_size: int | tuple[int, int], num_queries: int = 16) -> None:
+    def __init__(
+        self,
+        channels: int,
+        grid_size: int | tuple[int, int],
+        num_queries: int = 16,
+        word_channels: int | None = None,
+    ) -> None:
         super().__init__()
         height, width = (grid_size, grid_size) if isinstance(grid_size, int) else grid_size
         self.vision_shape = (channels, height, width)
@@ -23,8 +33,8 @@ class QueryGeneration(nn.Module):
             ConvBlock(channels, channels), ConvBlock(channels, channels), nn.Conv2d(channels, num_queries, 1)
         )
         self.vision_projection = nn.Linear(height * width, channels, bias=False)
-        self.key_projection = nn.Linear(channels, channels, bias=False)
-        self.value_projection = nn.Linear(channels, channels, bias=False)
+        self.key_projection = nn.Linear(word_channels or channels, channels, bias=False)
+        self.value_projection = nn.Linear(word_channels or channels, channels, bias=False)
 
     def forward(
         self,
@@ -36,7 +46,8 @@ class QueryGeneration(nn.Module):
         return_attention: bool = False,
     ) -> Any:
         """The queries `[E,Q,C]`; with `return_attention`, also their weights over the words, `[E,Q,T]`."""
-        results = self.expression_stage(self.image_stage(vision), words, word_mask, image_index)
+        with cast_together(self, vision):
+            results = self.expression_stage(self.image_stage(vision), words, word_mask, image_index)
         return results if return_attention else results[0]
 
     def image_stage(self, vision: Tensor) -> Tensor:
@@ -44,13 +55,13 @@ class QueryGeneration(nn.Module):
             raise ValueError(
                 f"QueryGeneration was built for [C,H,W] = {self.vision_shape}, got {list(vision.shape)}"
             )
-        return self.vision_projection(self.maps(vision).flatten(2)).relu()
+        return call(self.vision_projection, call(self.maps, vision).flatten(2)).relu()
 
     def expression_stage(
         self, guides: Tensor, words: Tensor, word_mask: Tensor | None, image_index: Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        words = without_padding(words, word_mask)
-        keys, values = self.key_projection(words).relu(), self.value_projection(words).relu()
+        (words,) = follow_autocast(without_padding(words, word_mask))
+        keys, values = call(self.key_projection, words).relu(), call(self.value_projection, words).relu()
         return ops.query_attention(
             per_expression(guides, image_index), keys, values, word_mask=word_mask, scale=1
         )

@@ -44,7 +44,6 @@ _FORMS: dict[str, tuple[type[nn.Module], _ReadSettings]] = {
     "QueryGeneration": (vlt.QueryGeneration, _attributes()),
     "QueryBalance": (vlt.QueryBalance, _attributes()),
     "MaskDecoder": (vlt.MaskDecoder, _attributes()),
-    "PixelLinear": (nn.Linear, _attributes("in_features", "out_features")),
     "Attention": (vlt.Attention, _attributes("heads")),
     "Layer": (vlt.TransformerLayer, _attributes()),
     "VLT": (vlt.VLT, _vlt_settings),

@@ -126,7 +126,7 @@ def _process_device(name: str) -> Iterator[torch.device]:
 def _run_model(
     checkpoint: Checkpoint, split: Split, device: torch.device, config: ScoringConfig
 ) -> tuple[list[Result], dict[str, Any]]:
-    checkpoint.model.to(device)
+    checkpoint.model.place(device)
     if config.workers is None:
         config.workers = devices.default_workers(device)
     results = score_model(checkpoint, split, **vars(config))

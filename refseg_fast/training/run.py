@@ -98,7 +98,7 @@ def run_training(config: TrainConfig) -> TrainingResult:
         scores = folder.best_scores()
         if not stopped_by:
             best = load_checkpoint(folder.path, config.model.architecture)
-            best.model.to(accelerator.device)
+            best.model.place(accelerator.device)
             draw_samples(folder.path / "samples.png", val_split, best)
             example = _example(folder, val_split)
     accelerator.end_training()

@@ -3,8 +3,9 @@ import safetensors.torch
 import timm
 import torch
 
+from refseg_fast import ops
 from refseg_fast.encoders import Backbone, BackboneConfig
-from refseg_fast.encoders.folding import FoldedCopy
+from refseg_fast.encoders.frozen import run_frozen
 from refseg_fast.errors import InputError
 from refseg_fast.models import build_model, model_preset
 from refseg_fast.reference import twin
@@ -20,34 +21,59 @@ def with_statistics(network):
     return network
 
 
-def has_norms(network):
-    return any(isinstance(module, torch.nn.BatchNorm2d) for module in network.modules())
+@pytest.fixture
+def fused_calls(monkeypatch):
+    """For each call of the fused norm, whether it took a shortcut."""
+    calls, frozen_norm = [], ops.frozen_norm
+
+    def recording(*inputs, **options):
+        assert ops.backend_for("frozen_norm", *inputs) == "cpu"
+        calls.append(inputs[5] is not None)
+        return frozen_norm(*inputs, **options)
+
+    monkeypatch.setattr(ops, "frozen_norm", recording)
+    return calls
 
 
-@pytest.mark.parametrize("name", ["resnet18", "darknet17"])
-def test_frozen_norms_are_folded_and_follow_new_weights(name):
+@pytest.mark.parametrize(
+    ("name", "norms", "shortcuts"),
+    [("resnet18", 20, 8), ("darknet17", 16, 5), ("mobilenetv3_small_050", None, None), ("tiny", 8, 0)],
+)
+def test_frozen_norms_are_fused_and_follow_new_weights(name, norms, shortcuts, fused_calls):
     backbone = Backbone(BackboneConfig(name=name), 3, pretrained=False)
     for _ in range(2):
-        backbone.load_state_dict(
-            with_statistics(Backbone(BackboneConfig(name=name), 3, pretrained=False)).state_dict()
-        )
-        torch.testing.assert_close(
-            list(backbone(IMAGES).levels), twin(backbone)(IMAGES), rtol=1e-4, atol=1e-4
-        )
-        assert not has_norms(backbone._folded.of(backbone.network))
+        fused_calls.clear()
+        found = list(with_statistics(backbone)(IMAGES).levels)
+        torch.testing.assert_close(found, twin(backbone)(IMAGES), rtol=1e-4, atol=1e-4)
+        assert (len(fused_calls), sum(fused_calls)) == (norms, shortcuts) if norms else fused_calls
 
 
-def test_a_norm_that_does_not_follow_its_neighbour_is_not_folded():
-    class NormFirst(torch.nn.Sequential):
-        def forward(self, images):
-            return [self[0](self[1](images))]
+class Tangled(torch.nn.Module):
+    def __init__(self, steps):
+        super().__init__()
+        self.norm, self.relu, self.steps = torch.nn.BatchNorm2d(3), torch.nn.ReLU(inplace=True), steps
 
-    network = (
-        with_statistics(NormFirst(torch.nn.Conv2d(3, 3, 1), torch.nn.BatchNorm2d(3)))
-        .eval()
-        .requires_grad_(False)
-    )
-    assert FoldedCopy().of(network) is network
+    def forward(self, images):
+        return self.steps(self.norm, self.relu, images * 1)
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        pytest.param(lambda norm, relu, x: [(y := norm(x)) * 2, relu(y)], id="read before its activation"),
+        pytest.param(lambda norm, relu, x: [relu(norm(x) + relu(x))], id="input changed in place"),
+        pytest.param(lambda norm, relu, x: [(y := norm(x)) + y], id="added to itself"),
+        pytest.param(
+            lambda norm, relu, x: [relu(norm(x * 2) + x.mean((2, 3), True))], id="broadcast shortcut"
+        ),
+        pytest.param(lambda norm, relu, x: [norm(x) * norm.weight[0]], id="weight outside its layer"),
+        pytest.param(lambda norm, relu, x: [norm(x) if x.mean() > 0 else relu(x)], id="cannot be traced"),
+    ],
+)
+def test_fusing_changes_no_result(steps):
+    network = with_statistics(Tangled(steps)).eval().requires_grad_(False)
+    images = (IMAGES / 100 - 1).contiguous(memory_format=torch.channels_last)
+    torch.testing.assert_close(run_frozen(network, images), network(images))
 
 
 @pytest.mark.parametrize(

@@ -6,12 +6,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from refseg_fast import ops
 from refseg_fast.encoders import TextFeatures
 from refseg_fast.models.config import ModelConfig
 from refseg_fast.models.lscm.config import LSCMConfig
 from refseg_fast.nn import LinguisticContext, MutanFusion
-from refseg_fast.nn.layout import as_image, as_rows, per_expression, project
-from refseg_fast.ops.formulas import unit_length
+from refseg_fast.nn.casts import cast_weight
+from refseg_fast.nn.layers import call, call_on_pixels, is_plain, is_plain_product, project
+from refseg_fast.nn.layout import as_image, as_rows, per_expression
+from refseg_fast.ops.formulas import without_autocast
 from refseg_fast.text.tokenizer import Expressions
 
 COORDINATES = 8
@@ -32,7 +35,7 @@ class LevelFeatures(NamedTuple):
     """A level's work per image."""
 
     for_fusion: Tensor
-    """[V; P] through the multimodal fusion's own projection."""
+    """[V; P] through the multimodal fusion's own projection, or as it is if that module is to be called."""
     for_output: Tensor | None
     """[V; P] through the output's. None where the output takes M in place of V."""
 
@@ -53,12 +56,16 @@ class ConcatFusion(nn.Module):
         self.vision = nn.Linear(vision_channels, channels)
         self.sentence = nn.Linear(sentence_channels, channels, bias=False)
 
-    def image_stage(self, pixels: Tensor) -> Tensor:
-        return project(pixels, self.vision.weight, self.vision.bias)
+    def forward(self, vision: Tensor, sentence: Tensor, *, image_index: Tensor | None = None) -> Tensor:
+        fused = self.expression_stage(self.image_stage(as_rows(vision)), sentence, image_index)
+        return as_image(fused, vision.shape[2:])
 
-    def expression_stage(self, projected: Tensor, sentence: Tensor, image_index: Tensor) -> Tensor:
-        total = per_expression(projected, image_index) + self.sentence(sentence)[:, None]
-        return unit_length(total.relu()) * self.length
+    def image_stage(self, pixels: Tensor) -> Tensor:
+        return call_on_pixels(self.vision, pixels)
+
+    def expression_stage(self, projected: Tensor, sentence: Tensor, image_index: Tensor | None) -> Tensor:
+        total = per_expression(projected, image_index) + call(self.sentence, sentence)[:, None]
+        return ops.unit_length(total.relu(), length=self.length)
 
 
 class Level(nn.Module):
@@ -91,39 +98,45 @@ class Level(nn.Module):
         bound = (3 * width + COORDINATES) ** -0.5
         nn.init.uniform_(self.from_coordinates.weight, -bound, bound)
 
-    def vision_features(self, level: Tensor) -> Tensor:
-        """V before its normalisation."""
-        vision = self.vision(level)
-        size = (self.grid, self.grid)
-        return vision if vision.shape[-1] == self.grid else F.interpolate(vision, size, mode="bilinear")
+    def _fuses_in_stages(self) -> bool:
+        return is_plain(self.fusion, MutanFusion) or is_plain(self.fusion, ConcatFusion)
 
     def image_stage(self, level: Tensor) -> LevelFeatures:
-        vision = unit_length(as_rows(self.vision_features(level)))
-        vision = vision if self.length == 1 else vision * self.length
-        located = torch.cat([vision, self.coordinates.to(vision.dtype).expand(len(vision), -1, -1)], 2)
+        vision = call(self.vision, level)
+        if vision.shape[-1] != self.grid:
+            with without_autocast(vision):
+                vision = F.interpolate(vision, (self.grid, self.grid), mode="bilinear")
+        located = ops.unit_length(as_rows(vision), length=self.length, appended=self.coordinates)
+        for_fusion = self.fusion.image_stage(located) if self._fuses_in_stages() else located
         if self.outputs_multimodal:
-            return LevelFeatures(self.fusion.image_stage(located), None)
-        weight = torch.cat([self.from_features.weight, self.from_coordinates.weight], 1)
-        return LevelFeatures(self.fusion.image_stage(located), project(located, weight))
+            return LevelFeatures(for_fusion, None)
+        if is_plain_product(self.from_features) and is_plain_product(self.from_coordinates):
+            weights = [cast_weight(layer.weight) for layer in (self.from_features, self.from_coordinates)]
+            return LevelFeatures(for_fusion, project(located, torch.cat(weights, 1)))
+        return LevelFeatures(for_fusion, self._located_output(located[..., :-COORDINATES]))
 
-    def expression_stage(
-        self, features: LevelFeatures, text: TextFeatures, expressions: Expressions
+    def _located_output(self, features: Tensor) -> Tensor:
+        return call_on_pixels(self.from_features, features) + call(self.from_coordinates, self.coordinates)
+
+    def forward(
+        self, features: LevelFeatures, text: TextFeatures, expressions: Expressions, explain: bool = False
     ) -> tuple[Tensor, LSCMAttention | None]:
-        size, attention = (self.grid, self.grid), None
-        multimodal = self.fusion.expression_stage(features.for_fusion, text.sentence, expressions.image_index)
-        if features.for_output is None:
-            total = project(multimodal, self.from_features.weight) + self.from_coordinates(self.coordinates)
+        """The work per expression."""
+        size, image_index, attention = (self.grid, self.grid), expressions.image_index, None
+        if self._fuses_in_stages():
+            multimodal = self.fusion.expression_stage(features.for_fusion, text.sentence, image_index)
         else:
-            total = per_expression(features.for_output, expressions.image_index)
-        total += self.from_sentence(text.sentence)[:, None]
+            located = as_image(features.for_fusion, size)
+            multimodal = as_rows(self.fusion(located, text.sentence, image_index=image_index))
+        if features.for_output is None:
+            total = self._located_output(multimodal)
+        else:
+            total = per_expression(features.for_output, image_index)
+        total += call(self.from_sentence, text.sentence)[:, None]
         if self.context is not None:
-            context, word_attention, adjacency = self.context(
-                as_image(multimodal, size),
-                text.words,
-                expressions.parents,
-                word_mask=text.word_mask,
-                return_attention=True,
-            )
+            inputs = (as_image(multimodal, size), text.words, expressions.parents)
+            context = self.context(*inputs, word_mask=text.word_mask, return_attention=explain)
+            if explain:
+                context, attention = context[0], LSCMAttention(*context[1:])
             total.add_(as_rows(context), alpha=self.length)
-            attention = LSCMAttention(word_attention, adjacency)
         return as_image(total.relu_(), size), attention

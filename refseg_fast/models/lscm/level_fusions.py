@@ -5,6 +5,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from refseg_fast.nn.layers import call
+
 
 class ConcatLevels(nn.Module):
     def __init__(self, channels: int, levels: int) -> None:
@@ -12,7 +14,7 @@ class ConcatLevels(nn.Module):
         self.mix = nn.Conv2d(levels * channels, channels, 1)
 
     def forward(self, levels: Sequence[Tensor]) -> Tensor:
-        return self.mix(torch.cat(list(levels), 1)).relu()
+        return call(self.mix, torch.cat(list(levels), 1)).relu()
 
 
 class GatedLevels(nn.Module):
@@ -26,7 +28,7 @@ class GatedLevels(nn.Module):
     def forward(self, levels: Sequence[Tensor]) -> Tensor:
         outputs = []
         for index, level in enumerate(levels):
-            own, forget, reset = self.gates[index](level).chunk(3, 1)
+            own, forget, reset = call(self.gates[index], level).chunk(3, 1)
             forget, reset = torch.sigmoid(forget + 1), torch.sigmoid(reset + 1)
             others = [*levels[:index], *levels[index + 1 :]]
             mixed = sum(weight * other for weight, other in zip(self.mix[index], others, strict=True))

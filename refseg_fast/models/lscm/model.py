@@ -1,10 +1,12 @@
 """LSCM's head: each level of the backbone gets its linguistic context, and then the levels are fused."""
 
+import functools
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from refseg_fast import ops
 from refseg_fast.encoders import Backbone, FeaturePyramid, TextFeatures, build_text_encoder
 from refseg_fast.models.base import Logits, SegmentationModel
 from refseg_fast.models.config import ModelConfig
@@ -13,7 +15,9 @@ from refseg_fast.models.lscm.level import Level, LevelFeatures
 from refseg_fast.models.lscm.level_fusions import ConcatLevels, GatedLevels
 from refseg_fast.models.lscm.presets import PRESETS
 from refseg_fast.nn import DualPathFusion
-from refseg_fast.ops.formulas import unit_length
+from refseg_fast.nn.branches import side_by_side
+from refseg_fast.nn.layers import call
+from refseg_fast.ops.inputs import follow_autocast
 from refseg_fast.text.tokenizer import Expressions
 
 
@@ -54,7 +58,8 @@ class LSCM(SegmentationModel):
         }
 
     def image_stage(self, pyramid: FeaturePyramid) -> tuple[LevelFeatures, ...]:
-        return tuple(level.image_stage(maps) for level, maps in zip(self.levels, pyramid.levels, strict=True))
+        pairs = zip(self.levels, pyramid.levels, strict=True)
+        return tuple(side_by_side([functools.partial(level.image_stage, maps) for level, maps in pairs]))
 
     def expression_stage(
         self,
@@ -64,17 +69,19 @@ class LSCM(SegmentationModel):
         explain: bool = False,
     ) -> Logits:
         length = self.config.head.feature_length
-        text = TextFeatures(
-            unit_length(text.words) * length, unit_length(text.sentence) * length, text.word_mask
+        words, sentence = follow_autocast(
+            ops.unit_length(text.words, length=length), ops.unit_length(text.sentence[None], length=length)[0]
         )
-        outputs, attention = [], None
-        for level, level_features in zip(self.levels, features, strict=True):
-            output, attention = level.expression_stage(level_features, text, expressions)
-            outputs.append(output)
-        deepest_attention = attention if explain else None
+        shared = (TextFeatures(words, sentence, text.word_mask), expressions, explain)
+        pairs = zip(self.levels, features, strict=True)
+        results = side_by_side([functools.partial(level, own, *shared) for level, own in pairs])
+        outputs, deepest_attention = [output for output, _ in results], results[-1][1]
         if self.config.head.levels == 1:
-            return Logits(self.head(outputs[0]), attention=deepest_attention)
-        mask, auxiliary = self.head(self.level_fusion(outputs)), None
+            return Logits(call(self.head, outputs[0]), attention=deepest_attention)
+        heads = [lambda: call(self.head, self.level_fusion(outputs))]
         if self.training:
-            auxiliary = torch.cat([head(y) for head, y in zip(self.level_heads, outputs, strict=True)], 1)
-        return Logits(mask, auxiliary, deepest_attention)
+            heads.append(
+                lambda: torch.cat([call(*pair) for pair in zip(self.level_heads, outputs, strict=True)], 1)
+            )
+        mask, *auxiliary = side_by_side(heads)
+        return Logits(mask, auxiliary[0] if auxiliary else None, deepest_attention)

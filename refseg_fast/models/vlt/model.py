@@ -14,7 +14,10 @@ from refseg_fast.models.vlt.presets import PAPER_ON_REFCOCOG, PRESETS
 from refseg_fast.models.vlt.transformer import Layer, sine_positions
 from refseg_fast.nn import MaskDecoder, QueryBalance, QueryGeneration
 from refseg_fast.nn.conv_block import ConvBlock
+from refseg_fast.nn.layers import call, is_plain
 from refseg_fast.nn.layout import as_image, as_rows, per_expression, without_padding
+from refseg_fast.ops.formulas import without_autocast
+from refseg_fast.ops.inputs import follow_autocast
 from refseg_fast.settings import Settings, merged
 from refseg_fast.text.tokenizer import Expressions
 
@@ -23,7 +26,7 @@ class VLTImageFeatures(NamedTuple):
     pixels: Tensor
     """F_vr with its positions, `[I,N,C]`."""
     guides: Tensor | None
-    """The image's part of each generated query, `[I,Q,C]`."""
+    """The image's part of each generated query, `[I,Q,C]`; or F_vr, if that module is to be called whole."""
 
 
 class VLTAttention(NamedTuple):
@@ -82,15 +85,20 @@ class VLT(SegmentationModel):
         first, second, third = (self._on_grid(lateral(level)) for lateral, level in pairs)
         vision = first + second + third
         generates = self.config.head.attention and self.config.head.queries == "generated"
-        guides = self.query_generation.image_stage(vision) if generates else None
+        guides = vision if generates else None
+        if generates and is_plain(self.query_generation, QueryGeneration):
+            guides = self.query_generation.image_stage(vision)
         return VLTImageFeatures(as_rows(vision) + self.positions, guides)
 
     def _on_grid(self, level: Tensor) -> Tensor:
         if level.shape[-1] == self.grid:
             return level
+        if level.shape[-1] % self.grid == 0:
+            return F.avg_pool2d(level, level.shape[-1] // self.grid)
         if level.shape[-1] > self.grid:
             return F.adaptive_avg_pool2d(level, self.grid)
-        return F.interpolate(level, (self.grid, self.grid), mode="bilinear")
+        with without_autocast(level):
+            return F.interpolate(level, (self.grid, self.grid), mode="bilinear")
 
     def expression_stage(
         self, features: VLTImageFeatures, text: TextFeatures, expressions: Expressions, explain: bool = False
@@ -99,12 +107,12 @@ class VLT(SegmentationModel):
         pixels = per_expression(features.pixels, expressions.image_index) * text.sentence[:, None]
         if not vlt.attention:
             return Logits(self.mask_decoder(self.convolutions(as_image(pixels, (self.grid, self.grid)))))
-        queries, word_weights = self._queries(features, text, expressions.image_index)
+        queries, word_weights = self._queries(features, text, expressions.image_index, explain)
         query_mask = text.word_mask if vlt.queries == "words" else None
         memory = last_input = pixels
         for layer in self.encoder:
             last_input, memory = memory, layer(memory)
-        responses, confidence = queries, None
+        responses, confidence, (memory,) = queries, None, follow_autocast(memory)
         for layer in self.decoder:
             responses = layer(responses, memory, query_mask)
         if vlt.balance:
@@ -116,13 +124,16 @@ class VLT(SegmentationModel):
         return Logits(mask, attention=VLTAttention(encoder_attention, word_weights, confidence))
 
     def _queries(
-        self, features: VLTImageFeatures, text: TextFeatures, image_index: Tensor
+        self, features: VLTImageFeatures, text: TextFeatures, image_index: Tensor, explain: bool
     ) -> tuple[Tensor, Tensor | None]:
         """With their weights over the words, if they are generated."""
         if features.guides is not None:
-            return self.query_generation.expression_stage(
-                features.guides, text.words, text.word_mask, image_index
-            )
+            generation, guides = self.query_generation, features.guides
+            if is_plain(generation, QueryGeneration):
+                return generation.expression_stage(guides, text.words, text.word_mask, image_index)
+            options = {"word_mask": text.word_mask, "image_index": image_index, "return_attention": explain}
+            generated = generation(guides, text.words, **options)
+            return generated if explain else (generated, None)
         if self.config.head.queries == "words":
             return text.words, None
         return self.learned_queries.expand(len(text.words), -1, -1), None
@@ -130,7 +141,7 @@ class VLT(SegmentationModel):
     def _maps(self, responses: Tensor, memory: Tensor, query_mask: Tensor | None) -> Tensor:
         """What the mask decoder reads: one map for each query."""
         if self.config.head.maps == "linear":
-            maps = self.response_maps(responses).relu()
+            maps = call(self.response_maps, responses).relu()
         else:
             maps = responses @ memory.mT * self.config.head.channels**-0.5
         if query_mask is not None:

@@ -5,32 +5,39 @@ from torch import Tensor, nn
 
 from refseg_fast import ops
 from refseg_fast.models.vlt.config import VLTConfig
-from refseg_fast.nn.layout import project
+from refseg_fast.nn.layers import call, call_on_pixels, is_plain
+from refseg_fast.ops.inputs import follow_autocast
 
 
-class PixelLinear(nn.Linear):
-    """A linear layer over `[B,N,C]`, on the faster library."""
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return project(rows, self.weight, self.bias)
+def _linear(layer: nn.Module, rows: Tensor) -> Tensor:
+    """As a convolution only on a CPU. On a GPU that would bring TF32, which a linear layer does not have."""
+    return call_on_pixels(layer, rows) if rows.is_cpu else call(layer, rows)
 
 
 class Attention(nn.Module):
     def __init__(self, channels: int, heads: int) -> None:
         super().__init__()
         self.heads = heads
-        self.queries, self.values, self.output = (PixelLinear(channels, channels) for _ in range(3))
-        self.keys = PixelLinear(channels, channels, bias=False)
+        self.queries, self.values, self.output = (nn.Linear(channels, channels) for _ in range(3))
+        self.keys = nn.Linear(channels, channels, bias=False)
 
     def project(self, targets: Tensor, sources: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Queries, keys and values, `[B,heads,N,C/heads]`."""
-        projected = (self.queries(targets), self.keys(sources), self.values(sources))
+        # Autocast would cast an input again for each layer that reads it.
+        attends_to_itself = sources is targets
+        (targets,) = follow_autocast(targets)
+        sources = targets if attends_to_itself else follow_autocast(sources)[0]
+        projected = (
+            _linear(self.queries, targets),
+            _linear(self.keys, sources),
+            _linear(self.values, sources),
+        )
         queries, keys, values = (rows.unflatten(2, (self.heads, -1)).transpose(1, 2) for rows in projected)
         return queries, keys, values
 
     def forward(self, targets: Tensor, sources: Tensor, source_mask: Tensor | None = None) -> Tensor:
         attended = ops.attend(*self.project(targets, sources), word_mask=source_mask)
-        return self.output(attended.transpose(1, 2).flatten(2))
+        return _linear(self.output, attended.transpose(1, 2).flatten(2))
 
     def self_weights(self, rows: Tensor) -> Tensor:
         """The self-attention `[B,N,N]`, averaged over the heads."""
@@ -47,7 +54,7 @@ class Layer(nn.Module):
         self.attention = Attention(width, config.heads)
         self.memory_attention = Attention(width, config.heads) if reads_memory else None
         self.feed_forward = nn.Sequential(
-            PixelLinear(width, config.feed_forward), nn.ReLU(), PixelLinear(config.feed_forward, width)
+            nn.Linear(width, config.feed_forward), nn.ReLU(), nn.Linear(config.feed_forward, width)
         )
         self.norms = nn.ModuleList(nn.LayerNorm(width) for _ in range(2 + reads_memory))
         self.dropout = nn.Dropout(config.dropout)
@@ -56,7 +63,10 @@ class Layer(nn.Module):
         rows = self.norms[0](rows + self.dropout(self.attention(rows, rows, mask)))
         if self.memory_attention is not None:
             rows = self.norms[1](rows + self.dropout(self.memory_attention(rows, memory)))
-        return self.norms[-1](rows + self.dropout(self.feed_forward(rows)))
+        fed = rows
+        for layer in self.feed_forward if is_plain(self.feed_forward, nn.Sequential) else [self.feed_forward]:
+            fed = _linear(layer, fed)
+        return self.norms[-1](rows + self.dropout(fed))
 
 
 def sine_positions(grid: int, channels: int) -> Tensor:
