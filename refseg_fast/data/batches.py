@@ -1,11 +1,14 @@
 """From a plan's micro-batches to tensors. Each image and mask is decoded and resized once per batch."""
 
 import contextlib
+import pickle
 import re
+import shutil
 import signal
 import traceback
 from collections.abc import Generator, Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,13 +17,16 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from refseg_fast.data.images import Placement, place, square_image, square_mask
-from refseg_fast.data.records import Expression, Split
+from refseg_fast.data.records import Expression, Scene, Split
 from refseg_fast.data.sampling import MicroBatch
 from refseg_fast.errors import InputError
 from refseg_fast.text.parsers import Sentence
 from refseg_fast.text.tokenizer import Expressions, Tokenizer
 
 SMALLEST_ZOOM = 0.75
+SHARED_MEMORY = Path("/dev/shm")
+# Each worker has two batches ready and one in the making, and other processes have workers too.
+SHARED_BYTES_PER_WORKER = 256 << 20
 _SIDE = re.compile("^(left|right)(?=$|most|hand|side)")
 
 
@@ -36,11 +42,10 @@ class TrainingBatch(NamedTuple):
 class Sample(NamedTuple):
     """One expression of a scoring batch."""
 
-    scene: str
+    scene: Scene
+    """It holds the true mask, which is decoded when it is compared: at full size, a batch's may not fit."""
     expression: Expression
     placement: Placement
-    truth: Tensor
-    """bool, at the image's own size."""
 
 
 class ScoringBatch(NamedTuple):
@@ -67,7 +72,7 @@ class _Batches(Dataset[Any]):
 class TrainingBatches(_Batches):
     augment: bool = False
     full_width: bool = False
-    """Pads every batch to the word limit, so that a compiled model sees one length."""
+    """Pads every batch to the word limit, so that a compiler or a CUDA graph sees one length."""
 
     def __getitem__(self, planned: MicroBatch) -> TrainingBatch:
         squares, sentences, masks = [], [], []
@@ -118,10 +123,7 @@ class ScoringBatches(_Batches):
             image, chosen = scene.image(), [scene.expressions[position] for position in group.expressions]
             placement = place(image.shape[:2], self.image_size)
             squares.append(square_image(image, placement))
-            truths = {
-                number: torch.from_numpy(scene.mask(number) != 0) for number in {e.object for e in chosen}
-            }
-            samples += [Sample(scene.name, e, placement, truths[e.object]) for e in chosen]
+            samples += [Sample(scene, e, placement) for e in chosen]
             rng = np.random.default_rng(group.image)
             sentences += [self._any_sentence(rng) if self.shuffle_sentences else e.sentence for e in chosen]
         return ScoringBatch(*self._inputs(planned, squares, sentences), samples)
@@ -139,19 +141,23 @@ def loading(
     if not workers:
         yield map(batches.__getitem__, plan)
         return
+    # Tensors travel through shared memory, of which a container may have 64 MB. Bytes take a pipe.
+    piped = (
+        SHARED_MEMORY.is_dir() and shutil.disk_usage(SHARED_MEMORY).free < workers * SHARED_BYTES_PER_WORKER
+    )
     loader = DataLoader(
         batches,
         batch_size=None,
         sampler=plan,
         num_workers=workers,
-        collate_fn=_unchanged,
-        pin_memory=device.type == "cuda" and isinstance(batches, TrainingBatches),
+        collate_fn=pickle.dumps if piped else _unchanged,
+        pin_memory=device.type == "cuda" and isinstance(batches, TrainingBatches) and not piped,
         worker_init_fn=_ignore_stop_signals,
         # Its own, so that starting the workers takes nothing from the model's random numbers.
         generator=torch.Generator(),
     )
     with contextlib.closing(_iterate(loader)) as iterator:
-        yield iterator
+        yield map(pickle.loads, iterator) if piped else iterator
 
 
 def _iterate(loader: DataLoader[Any]) -> Generator[Any, None, None]:

@@ -20,10 +20,12 @@ def coarse_logits(
 ) -> Tensor:
     """`[E,h,w]` on the model's grid. Each image runs once, and `batch_size` expressions at a time."""
     device, masks = model.device, []
+    images, *tensors = (tensor.to(device, non_blocking=True) for tensor in (images, *expressions))
     with devices.autocast(device, precision):
-        features = model.image_stage(model.backbone(images.to(device)))
-        for tensors in zip(*(tensor.to(device).split(batch_size) for tensor in expressions), strict=True):
-            part = Expressions(*tensors)
+        if len(expressions.tokens) <= batch_size:
+            return model.coarse_logits(images, Expressions(*tensors)).mask[:, 0].float()
+        features = model.image_stage(model.backbone(images))
+        for part in map(Expressions._make, zip(*(t.split(batch_size) for t in tensors), strict=True)):
             masks.append(model.expression_stage(features, model.text(part.tokens), part).mask[:, 0].float())
     return torch.cat(masks)
 
@@ -32,5 +34,4 @@ def coarse_logits(
 def explained_logits(model: SegmentationModel, images: Tensor, expressions: Expressions) -> Logits:
     """With the model's attention maps, if it has any."""
     expressions = Expressions(*(tensor.to(model.device) for tensor in expressions))
-    features = model.image_stage(model.backbone(images.to(model.device)))
-    return model.expression_stage(features, model.text(expressions.tokens), expressions, explain=True)
+    return model.coarse_logits(images.to(model.device), expressions, explain=True)

@@ -1,5 +1,7 @@
 """From a model's logits to a mask at the image's own size, by each of the evaluation protocols."""
 
+from collections.abc import Iterator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -29,14 +31,17 @@ def standard_mask(coarse: Tensor, placement: Placement) -> Tensor:
     return original_logits(coarse, placement) > 0
 
 
-def protocol_masks(protocol: str, coarse: Tensor, placement: Placement, image: Tensor) -> list[Tensor]:
-    """The masks of one image's expressions, from their logits `[E,h,w]` and its padded square `[3,S,S]`."""
+def protocol_masks(protocol: str, coarse: Tensor, placement: Placement, image: Tensor) -> Iterator[Tensor]:
+    """The masks of one image's expressions, from their logits `[E,h,w]` and its padded square `[3,S,S]`.
+
+    They come one at a time, as each has the image's own size.
+    """
     if protocol == "standard":
-        return [standard_mask(logits, placement) for logits in coarse]
+        return (standard_mask(logits, placement) for logits in coarse)
     squares = _on_square(coarse, placement)
     if protocol == "vlt":
-        return [to_original(square.sigmoid(), placement) > VLT_THRESHOLD for square in squares]
+        return (to_original(square.sigmoid(), placement) > VLT_THRESHOLD for square in squares)
     from refseg_fast import crf
 
     refined = torch.from_numpy(crf.refine(image.permute(1, 2, 0).numpy(), squares.cpu().numpy()))
-    return [to_original((square > 0).float(), placement) > 0 for square in refined]
+    return (to_original((square > 0).float(), placement) > 0 for square in refined)

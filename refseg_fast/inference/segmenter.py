@@ -14,8 +14,10 @@ from torch import Tensor
 from refseg_fast import devices
 from refseg_fast.checkpoints import Checkpoint, load_checkpoint
 from refseg_fast.data.images import ImageSource, Placement, place, read_image, square_image
+from refseg_fast.graphs import wants_graphs
 from refseg_fast.inference.logits import coarse_logits, explained_logits
 from refseg_fast.inference.protocols import original_logits, standard_mask
+from refseg_fast.inference.replay import RepeatedLogits, padded_count
 from refseg_fast.models import Expressions
 from refseg_fast.models.registry import ModelChoice
 from refseg_fast.text.tokenizer import Phrase
@@ -54,6 +56,7 @@ class Segmenter:
     def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
         self.checkpoint, self.tokenizer = checkpoint, checkpoint.tokenizer
         self.model = checkpoint.model.place(device).eval()
+        self._repeated = RepeatedLogits(self.model) if wants_graphs(self.model, device) else None
 
     def predict(self, image: ImageSource, texts: str | Sequence[str]) -> Prediction:
         """Segments what each text names, in a path, a PIL image or a uint8 array.
@@ -71,8 +74,16 @@ class Segmenter:
 
     def segment(self, image: np.ndarray, phrases: Sequence[Phrase]) -> Prediction:
         """For a uint8 RGB array."""
-        placement, square, expressions = self._inputs(image, phrases)
-        return Prediction(phrases, coarse_logits(self.model, square, expressions).cpu(), placement)
+        if (
+            self._repeated is None
+            or self._repeated.model is not self.model
+            or self.model.device.type != "cuda"
+        ):
+            placement, square, expressions = self._inputs(image, phrases)
+            return Prediction(phrases, coarse_logits(self.model, square, expressions).cpu(), placement)
+        fillers = [phrases[0]] * (padded_count(len(phrases)) - len(phrases))
+        placement, square, expressions = self._inputs(image, [*phrases, *fillers], full_width=True)
+        return Prediction(phrases, self._repeated(square, expressions)[: len(phrases)], placement)
 
     def explain(self, image: np.ndarray, phrase: Phrase) -> tuple[Prediction, Any]:
         """One phrase's mask, and the model's attention maps, or None if it has none."""
@@ -80,10 +91,12 @@ class Segmenter:
         logits = explained_logits(self.model, square, expressions)
         return Prediction([phrase], logits.mask[:, 0].float().cpu(), placement), logits.attention
 
-    def _inputs(self, image: np.ndarray, phrases: Sequence[Phrase]) -> tuple[Placement, Tensor, Expressions]:
+    def _inputs(
+        self, image: np.ndarray, phrases: Sequence[Phrase], full_width: bool = False
+    ) -> tuple[Placement, Tensor, Expressions]:
         placement = place(image.shape[:2], self.model.config.image_size)
         square = square_image(image, placement).permute(2, 0, 1)[None]
-        tokens = self.tokenizer.encode([phrase.sentence for phrase in phrases])
+        tokens = self.tokenizer.encode([phrase.sentence for phrase in phrases], full_width=full_width)
         return placement, square, tokens.on_images([0] * len(phrases))
 
 

@@ -45,6 +45,10 @@ class SegmentationModel(nn.Module):
     presets: ClassVar[Mapping[str, Settings]] = {}
     """What it adds to each of the shared presets, in the form of a YAML file."""
 
+    capturable: ClassVar[bool] = False
+    """Whether CUDA graphs may replay it: its Python code must do the same for all inputs of one shape. Each
+    class says so for itself, as this is not inherited."""
+
     backbone: Backbone
     text: nn.Module
 

@@ -108,7 +108,11 @@ def long_in_bfloat16(least_words: int) -> Callable[[Sizes, torch.dtype], bool]:
         if dtype != torch.bfloat16 or torch.compiler.is_compiling() or sizes.normalizes:
             return False
         work = sizes.batch * sizes.words * sizes.rows * sizes.channels
-        if sizes.words < least_words or work < _BFLOAT16_WORK or not torch.cpu.get_capabilities().get("avx512_bf16"):
+        if (
+            sizes.words < least_words
+            or work < _BFLOAT16_WORK
+            or not torch.cpu.get_capabilities().get("avx512_bf16")
+        ):
             return False
         return sizes.word_mask is None or int(sizes.word_mask.count_nonzero()) >= least_words * sizes.batch
 

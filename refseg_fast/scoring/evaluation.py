@@ -1,7 +1,11 @@
 """Scores every expression of a split once, over however many processes there are."""
 
+import collections
+import functools
 import itertools
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -10,27 +14,51 @@ import torch.distributed as dist
 from torch import Tensor
 
 from refseg_fast.checkpoints import Checkpoint
-from refseg_fast.data.batches import Sample, ScoringBatch, ScoringBatches, loading
+from refseg_fast.data.batches import ScoringBatch, ScoringBatches, loading
 from refseg_fast.data.masks import read_mask_file
 from refseg_fast.data.records import Split
 from refseg_fast.data.sampling import scoring_plan
 from refseg_fast.errors import InputError
 from refseg_fast.inference.logits import DEFAULT_BATCH_SIZE, coarse_logits
 from refseg_fast.inference.protocols import protocol_masks
-from refseg_fast.models import SegmentationModel
-from refseg_fast.scoring.scores import Result, compare
+from refseg_fast.scoring.scores import Result, pixel_counts, result_of
 from refseg_fast.terminal import progress
 
+# On a GPU's machine, the CRF takes this many batches at a time.
+CRF_THREADS = min(8, os.cpu_count() or 1)
 
-def predicted_masks(
-    model: SegmentationModel, batch: ScoringBatch, protocol: str = "standard", **options: Any
-) -> Iterator[tuple[Sample, Tensor]]:
-    coarse = coarse_logits(model, batch.images, batch.expressions, **options)
-    counts = batch.expressions.image_index.bincount().tolist()
-    samples = iter(batch.samples)
-    for image, logits in zip(batch.images, coarse.split(counts), strict=True):
-        own = list(itertools.islice(samples, len(logits)))
-        yield from zip(own, protocol_masks(protocol, logits, own[0].placement, image), strict=True)
+
+def predicted_masks(batch: ScoringBatch, coarse: Tensor, protocol: str = "standard") -> Iterator[Tensor]:
+    """From a batch's logits to each of its samples' masks, one at a time."""
+    first = 0
+    for image, count in zip(batch.images, batch.expressions.image_index.bincount().tolist(), strict=True):
+        yield from protocol_masks(
+            protocol, coarse[first : first + count], batch.samples[first].placement, image
+        )
+        first += count
+
+
+def score_batch(batch: ScoringBatch, coarse: Tensor, protocol: str = "standard") -> list[Result]:
+    """It waits for a GPU once, at the end."""
+    truth_of = functools.lru_cache(1)(lambda scene, number: scene.mask(number))
+    pairs = zip(batch.samples, predicted_masks(batch, coarse, protocol), strict=True)
+    counts = torch.stack([pixel_counts(mask, truth_of(s.scene, s.expression.object)) for s, mask in pairs])
+    return [
+        result_of(s.scene.name, s.expression, c) for s, c in zip(batch.samples, counts.tolist(), strict=True)
+    ]
+
+
+def _score_beside(
+    predictions: Iterable[tuple[ScoringBatch, Tensor]], protocol: str
+) -> Iterator[list[Result]]:
+    """`score_batch` on other threads, in order, while this one keeps the GPU at work."""
+    with ThreadPoolExecutor(CRF_THREADS) as pool:
+        pending: collections.deque[Future[list[Result]]] = collections.deque()
+        for batch, coarse in predictions:
+            pending.append(pool.submit(score_batch, batch, coarse.cpu(), protocol))
+            if len(pending) > CRF_THREADS:
+                yield pending.popleft().result()
+        yield from (future.result() for future in pending)
 
 
 def score_model(
@@ -55,11 +83,14 @@ def score_model(
         loading(batches, plan, workers, model.device) as loaded,
         progress(f"Scoring {split.name}", len(plan)) as advance,
     ):
-        for batch in loaded:
-            for sample, mask in predicted_masks(
-                model, batch, protocol, batch_size=batch_size, precision=precision
-            ):
-                results.append(compare(sample.scene, sample.expression, mask, sample.truth))
+        options: dict[str, Any] = {"batch_size": batch_size, "precision": precision}
+        predictions = ((b, coarse_logits(model, b.images, b.expressions, **options)) for b in loaded)
+        if protocol == "lscm" and model.device.type == "cuda":
+            scored = _score_beside(predictions, protocol)
+        else:
+            scored = (score_batch(batch, coarse, protocol) for batch, coarse in predictions)
+        for batch_results in scored:
+            results += batch_results
             advance()
     model.train(was_training)
     if world == 1:
@@ -88,10 +119,9 @@ def score_masks(folder: Path, split: Split) -> list[Result]:
     with progress(f"Scoring {split.name}", len(scenes)) as advance:
         for scene in scenes:
             for expression in scene.expressions:
-                truth = scene.mask(expression.object) != 0
+                truth = scene.mask(expression.object)
                 mask = read_mask_file(folder / f"{expression.id}.png", truth.shape)
-                results.append(
-                    compare(scene.name, expression, torch.from_numpy(mask), torch.from_numpy(truth))
-                )
+                counts = pixel_counts(torch.from_numpy(mask), truth).tolist()
+                results.append(result_of(scene.name, expression, counts))
             advance()
     return results

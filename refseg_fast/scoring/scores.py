@@ -27,18 +27,18 @@ class Result(NamedTuple):
         return self.intersection / self.union if self.union else 1.0
 
 
-def compare(scene: str, expression: Expression, mask: Tensor, truth: Tensor) -> Result:
-    truth = truth.to(mask.device)
-    # NumPy counts many times as fast as torch on a CPU.
-    count: Any = (lambda pixels: np.count_nonzero(pixels.numpy())) if mask.is_cpu else torch.count_nonzero
-    return Result(
-        expression.id,
-        scene,
-        expression.text,
-        expression.kind,
-        int(count(mask & truth)),
-        int(count(mask | truth)),
-    )
+def pixel_counts(mask: Tensor, truth: np.ndarray) -> Tensor:
+    """The intersection and the union of a bool mask with a true one. On a GPU, nothing waits for them."""
+    if mask.is_cpu:
+        # NumPy counts many times as fast as torch, once both masks lie in one order.
+        predicted, true = mask.numpy(), np.ascontiguousarray(truth != 0)
+        return torch.tensor([np.count_nonzero(predicted & true), np.count_nonzero(predicted | true)])
+    on_gpu = torch.from_numpy(truth != 0).pin_memory().to(mask.device, non_blocking=True)
+    return torch.stack([mask & on_gpu, mask | on_gpu]).sum((1, 2))
+
+
+def result_of(scene: str, expression: Expression, counts: Sequence[int]) -> Result:
+    return Result(expression.id, scene, expression.text, expression.kind, counts[0], counts[1])
 
 
 def _mean_iou(results: Sequence[Result]) -> float:

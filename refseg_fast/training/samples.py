@@ -8,10 +8,10 @@ from refseg_fast.checkpoints import Checkpoint
 from refseg_fast.data.batches import ScoringBatches
 from refseg_fast.data.records import Split
 from refseg_fast.data.sampling import Group, MicroBatch
+from refseg_fast.inference.logits import coarse_logits
 from refseg_fast.pictures.figures import figure, show
 from refseg_fast.pictures.overlay import overlay
-from refseg_fast.scoring.evaluation import predicted_masks
-from refseg_fast.scoring.scores import compare
+from refseg_fast.scoring.evaluation import predicted_masks, score_batch
 
 COLUMNS, MOST = 4, 8
 
@@ -27,7 +27,7 @@ def draw_samples(path: Path, split: Split, checkpoint: Checkpoint | None = None)
             if checkpoint:
                 batches = ScoringBatches(split, checkpoint.tokenizer, checkpoint.model.config.image_size)
                 batch = batches[MicroBatch([Group(index, [0])])]
-                ((sample, predicted),) = predicted_masks(checkpoint.model, batch)
-                mask = predicted.cpu().numpy()
-                title += f" IoU={compare(scene.name, expression, predicted, sample.truth).iou:.2f}"
+                coarse = coarse_logits(checkpoint.model, batch.images, batch.expressions)
+                mask = next(predicted_masks(batch, coarse)).cpu().numpy()
+                title += f" IoU={score_batch(batch, coarse)[0].iou:.2f}"
             show(sheet.add_subplot(rows, columns, cell), overlay(scene.image(), mask, 400), title)

@@ -1,7 +1,7 @@
 """One optimisation step: forward, loss, backward, clipping and the update."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -9,12 +9,14 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from refseg_fast.data.batches import TrainingBatch
+from refseg_fast.graphs import Replayed, wants_graphs
+from refseg_fast.nn.branches import branching
 from refseg_fast.training.config import TrainConfig
 from refseg_fast.training.objective import summed_loss
 
 
 class TrainingStep:
-    """Takes `passes` batches a step, and accumulates their gradients."""
+    """Takes `passes` batches a step, and accumulates their gradients. On one GPU, it is one CUDA graph."""
 
     def __init__(
         self,
@@ -25,36 +27,53 @@ class TrainingStep:
         passes: int,
     ) -> None:
         self.recipe, self.seed, self.passes = config.recipe, config.run.seed, passes
-        self.accelerator, self.device = accelerator, accelerator.device
+        self.accelerator, self.device, self.compiled = accelerator, accelerator.device, config.run.compile
         self.model, self.optimizer = accelerator.prepare(model, optimizer)
-        if config.run.compile:
-            # A CUDA graph's next replay would overwrite the gradients that accumulation keeps.
-            graphs = self.device.type == "cuda" and passes == 1
-            self.model = torch.compile(self.model, dynamic=True, mode="reduce-overhead" if graphs else None)
+        if self.compiled:
+            self.model = torch.compile(self.model, dynamic=True)
+        # A graph reads the learning rate from where it lay during the capture.
+        self.learning_rate = torch.zeros((), device=self.device) if self.device.type == "cuda" else None
+        self.optimize: Callable[..., Tensor] = self._optimize
+        if accelerator.num_processes == 1 and wants_graphs(model, self.device):
+            self.optimize = Replayed(self._optimize, self.device, "training")
+
+    @property
+    def needs_full_width(self) -> bool:
+        """Whether every batch must be padded to the word limit, so that there are few shapes."""
+        return self.compiled or self.device.type == "cuda"
 
     def __call__(self, step: int, learning_rate: float, batches: Iterator[TrainingBatch]) -> Tensor:
         """Returns this process's loss, on the device."""
-        recipe, accelerator = self.recipe, self.accelerator
         # Seeded by the step, dropout needs no stored state to resume.
-        seeds = np.random.SeedSequence([self.seed, step, accelerator.process_index])
+        seeds = np.random.SeedSequence([self.seed, step, self.accelerator.process_index])
         generator = torch.cuda if self.device.type == "cuda" else torch.default_generator
         generator.manual_seed(int(seeds.generate_state(1)[0]))
+        rate = learning_rate if self.learning_rate is None else self.learning_rate.fill_(learning_rate)
         for group in self.optimizer.param_groups:
-            group["lr"] = learning_rate
+            group["lr"] = rate
+        own = [next(batches) for _ in range(self.passes)]
+        tensors = [tensor for batch in own for tensor in (batch.masks, batch.images, *batch.expressions)]
+        return self.optimize(torch.tensor([batch.weight for batch in own]), *tensors)
+
+    def _optimize(self, weights: Tensor, *tensors: Tensor) -> Tensor:
+        recipe, accelerator, each = self.recipe, self.accelerator, len(tensors) // self.passes
         self.optimizer.zero_grad()
         total = torch.zeros((), device=self.device)
-        for number in range(1, self.passes + 1):
-            batch = next(batches)
-            images, masks, *expressions = (
-                tensor.to(self.device, non_blocking=True)
-                for tensor in (batch.images, batch.masks, *batch.expressions)
-            )
-            with accelerator.no_sync(self.model) if number < self.passes else contextlib.nullcontext():
-                logits = self.model(images, *expressions, recipe.loss_stride)
-                loss = summed_loss(logits, masks, recipe) * batch.weight
+        for number, weight in enumerate(weights.to(self.device, non_blocking=True)):
+            masks, *inputs = (t.to(self.device, non_blocking=True) for t in tensors[number * each :][:each])
+            with (
+                accelerator.no_sync(self.model) if number + 1 < self.passes else contextlib.nullcontext(),
+                contextlib.nullcontext() if self.compiled else branching(),
+            ):
+                loss = summed_loss(self.model(*inputs, recipe.loss_stride), masks, recipe) * weight
                 accelerator.backward(loss)
             total += loss.detach()
+            # Its autograd graph would tie the next pass's gradients to this one's streams.
+            del loss
         if recipe.clip_norm:
             accelerator.clip_grad_norm_(self.model.parameters(), recipe.clip_norm)
+        for group in self.optimizer.param_groups:
+            # The fused update is the same either way, and torch warns of the flag outside a capture.
+            group["capturable"] = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         self.optimizer.step()
         return total

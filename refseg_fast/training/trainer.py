@@ -82,7 +82,7 @@ class Trainer:
             self.checkpoint.tokenizer,
             config.model.image_size,
             config.recipe.augment,
-            config.run.compile,
+            self.take_step.needs_full_width,
         )
         with (
             _catching_stop_signals() as signals,

@@ -44,7 +44,7 @@ def test_protocols_by_hand():
     logits = torch.full((2, 32, 32), -4.0)
     logits[0, 8:24, :16], logits[0, 12, 28], logits[1] = 4, 0.5, -0.5
     standard, vlt, lscm = (
-        protocol_masks(name, logits, placement, image) for name in ("standard", "vlt", "lscm")
+        list(protocol_masks(name, logits, placement, image)) for name in ("standard", "vlt", "lscm")
     )
     assert standard[0][:, :64].all() and not standard[0][:, 64:100].any()
     assert not standard[1].any() and vlt[1].all()

@@ -294,7 +294,7 @@ def test_compiled_training_does_not_recompile_per_batch(tmp_path, monkeypatch, m
     counter, counts = CompileCounter(), []
     compile_, take_step = torch.compile, step.TrainingStep.__call__
     monkeypatch.setattr(
-        torch, "compile", lambda model, dynamic, mode: compile_(model, dynamic=dynamic, backend=counter)
+        torch, "compile", lambda model, dynamic: compile_(model, dynamic=dynamic, backend=counter)
     )
     monkeypatch.setattr(
         step.TrainingStep, "__call__", lambda *a: (take_step(*a), counts.append(counter.frame_count))[0]

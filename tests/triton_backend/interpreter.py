@@ -1,8 +1,13 @@
-"""A pytest plugin that spares Triton's interpreter work which changes no result, and is half of its time."""
+"""A pytest plugin that gives Triton's interpreter bfloat16, and spares it work that changes no result."""
 
 import dataclasses
 
+import numpy as np
+import torch
+import triton.language as tl
 from triton.runtime import interpreter
+
+from refseg_fast.ops.registry import BACKENDS
 
 # It repeats all integer arithmetic in 64 bits, for assertions that it then ignores outside debug mode.
 _builder = interpreter.interpreter_builder
@@ -27,3 +32,28 @@ def call_helper(self, *arguments, **options):
 
 interpreter.GridExecutor.__call__ = launch
 interpreter.InterpretedFunction.__call__ = call_helper
+
+
+# It keeps bfloat16 as 16-bit integers, which it truncates to, and multiplies as if they were numbers.
+_cast, _dot = interpreter.InterpreterBuilder.cast_impl, interpreter.InterpreterBuilder.create_dot
+
+
+def widened(handle):
+    if handle.dtype.scalar != tl.bfloat16:
+        return handle
+    values = torch.from_numpy(np.array(handle.data).view(np.int16)).view(torch.bfloat16)
+    return interpreter.TensorHandle(values.float().numpy(), tl.float32)
+
+
+def cast(self, source, target):
+    if target.scalar != tl.bfloat16:
+        return _cast(self, widened(source), target)
+    rounded = torch.from_numpy(np.array(source.data)).bfloat16()
+    return interpreter.TensorHandle(rounded.view(torch.int16).numpy().view(np.uint16), tl.bfloat16)
+
+
+interpreter.InterpreterBuilder.cast_impl = cast
+interpreter.InterpreterBuilder.create_dot = lambda self, a, b, *rest: _dot(
+    self, widened(a), widened(b), *rest
+)
+BACKENDS["triton"].dtypes += (torch.bfloat16,)

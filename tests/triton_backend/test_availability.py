@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import refseg_fast.ops.triton as package
+from refseg_fast import ops
+from refseg_fast.ops.backend import Sizes
 from refseg_fast.ops.registry import BACKENDS
 from refseg_fast.ops.triton.cards import Card
 
@@ -43,7 +45,8 @@ def test_the_default_passes_over_a_card_that_does_not_fit(card, dtype, reason, m
     monkeypatch.setattr(package, "_card_refusal", lambda index, dtype: card.refusal(dtype))
     monkeypatch.setattr(backend, "device_type", "cuda")
     monkeypatch.setattr(backend, "dtypes", (dtype,))
+    monkeypatch.setattr(backend, "needs_trial", False)
     with torch._subclasses.FakeTensorMode():
-        inputs = [torch.empty(1, rows, 8, dtype=dtype, device="cuda") for rows in (4, 100)]
-    assert (choose("gather", inputs) is backend) == (reason is None)
-    assert reason is None or reason in backend.refusal("gather", inputs)
+        rows = torch.empty(1, 4, 8, dtype=dtype, device="cuda")
+        assert (ops.backend_for("unit_length", rows) == "triton") == (reason is None)
+    assert reason is None or reason in backend.refusal(Sizes(1, 1, 4, 8), rows.device, dtype)

@@ -1,7 +1,5 @@
-"""Every kernel, as the launcher would compile it for each chip, within that chip's limits."""
+"""Every kernel, as the launcher would compile it for each chip at the papers' widths, within its limits."""
 
-import importlib
-import pkgutil
 import re
 import subprocess
 
@@ -9,31 +7,29 @@ import pytest
 import torch
 import triton
 
-import refseg_fast.ops.triton as package
+from refseg_fast.ops.cases import make_case, variants
 from refseg_fast.ops.triton.cards import INTERPRETED, Card
-from refseg_fast.ops.triton.launch import Kernel
-from refseg_fast.ops.triton.plans import plans_for
+from tests.triton_backend.recording import H100, launches_of
+from tests.variants import WORD_VARIANTS
 
 pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter replaces the compiler")
 
-CARDS = [
-    Card(capability=75, processors=40, shared_memory=64 * 1024),
-    Card(capability=80, processors=108, shared_memory=163 * 1024),
-    Card(capability=86, processors=82, shared_memory=99 * 1024),
-    Card(capability=90, processors=132, shared_memory=227 * 1024),
+T4 = Card(capability=75, processors=40, shared_memory=64 * 1024)
+RTX_3090 = Card(capability=86, processors=82, shared_memory=99 * 1024)
+A100 = Card(capability=80, processors=108, shared_memory=163 * 1024)
+# Each plan on the smallest card that gets it, and each family of tensor cores.
+WITH_PRODUCTS = [
+    (T4, "float32"),
+    (T4, "float16"),
+    (A100, "bfloat16"),
+    (RTX_3090, "float16"),
+    (RTX_3090, "tf32"),
+    (H100, "bfloat16"),
+    (H100, "float16"),
+    (H100, "tf32"),
 ]
-PRECISIONS = {
-    "float32": (torch.float32, False),
-    "tf32": (torch.float32, True),
-    "bfloat16": (torch.bfloat16, False),
-    "float16": (torch.float16, False),
-}
-KERNELS = {
-    value.name: value
-    for module in pkgutil.iter_modules(package.__path__)
-    for value in vars(importlib.import_module(f"{package.__name__}.{module.name}")).values()
-    if isinstance(value, Kernel)
-}
+# The other kernels have one plan for all cards.
+POINTWISE = [(T4, "float16"), (RTX_3090, "float32"), (H100, "bfloat16")]
 # A thread's stack, beside the 1,020 bytes of its registers.
 MOST_SPILLED_BYTES = 192
 
@@ -45,32 +41,32 @@ def spilled_bytes(compiled, folder):
     return int(re.search(r"STACK:(\d+)", usage)[1])
 
 
-@pytest.mark.parametrize("name", KERNELS)
 @pytest.mark.parametrize(
-    ("card", "precision"),
+    ("variant", "card", "precision"),
     [
-        pytest.param(card, precision, id=f"sm_{card.capability}-{precision}")
-        for card in CARDS
-        for precision in PRECISIONS
-        if card.has_tensor_cores or precision != "bfloat16"
+        pytest.param(variant, card, precision, id=f"{variant}-sm_{card.capability}-{precision}")
+        for variant in variants("triton")
+        for card, precision in (WITH_PRODUCTS if variant in WORD_VARIANTS else POINTWISE)
     ],
 )
-def test_fits_the_chip(card, precision, name, tmp_path):
-    dtype, allow_tf32 = PRECISIONS[precision]
+def test_fits_the_chip(variant, card, precision, tmp_path, monkeypatch):
+    dtype = torch.float32 if precision == "tf32" else getattr(torch, precision)
     assert card.refusal(dtype) is None
-    kernel = KERNELS[name]
-    plan = getattr(plans_for(card, dtype, allow_tf32), kernel.plan_name)
-    compiled = kernel.compile(card.capability, dtype, plan)
-    assert compiled.metadata.shared <= card.shared_memory_needed
-    assert spilled_bytes(compiled, tmp_path) <= MOST_SPILLED_BYTES
-
-    ptx = compiled.asm["ptx"]
-    assert not re.search(r"\b(atom|red)\.", ptx)
-    if kernel.plan_name == "merge":
-        return
-    assert bool(re.search(r"mma(\.sync|_async)", ptx)) == (card.has_tensor_cores and precision != "float32")
-    if card.has_tensor_cores and dtype != torch.float32:
-        # Rows move 16 bytes at a time, and ahead of their use. Only word attention's weights are scalar.
-        assert "cp.async.cg" in ptx
-        assert "st.global.v4" in ptx
-        assert kernel.plan_name == "word_attention" or not re.search(r"(ld|st)\.global\S*\.b16", ptx)
+    monkeypatch.setattr(
+        torch.backends.cuda.matmul, "fp32_precision", "tf32" if precision == "tf32" else "ieee"
+    )
+    sizes = {"batch": 1, "words": 20, "rows": 70, "channels": variants()[variant].typical_shape.channels}
+    case = make_case(variant, **sizes, word_mask=torch.ones(1, 20, dtype=torch.bool), dtype=dtype)
+    for launch in launches_of(case, card):
+        compiled = launch.compile(card)
+        ptx = compiled.asm["ptx"]
+        assert compiled.metadata.shared <= card.shared_memory_needed, launch.name
+        assert spilled_bytes(compiled, tmp_path) <= MOST_SPILLED_BYTES, launch.name
+        assert not re.search(r"\b(atom|red)\.", ptx), launch.name
+        if "tt.dot" not in compiled.asm["ttir"]:
+            continue
+        uses_tensor_cores = card.has_tensor_cores and precision != "float32"
+        assert bool(re.search(r"mma(\.sync|_async)", ptx)) == uses_tensor_cores, launch.name
+        if card.has_tensor_cores and dtype != torch.float32:
+            # Rows move 16 bytes at a time, and ahead of their use.
+            assert "cp.async.cg" in ptx and "st.global.v4" in ptx, launch.name

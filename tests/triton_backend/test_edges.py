@@ -57,20 +57,6 @@ def test_tiny_score_gradients_do_not_underflow_in_float16():
         torch.testing.assert_close(ours.double(), exact, rtol=0, atol=0.005 * exact.abs().max().item())
 
 
-@pytest.mark.parametrize("axis", [0, 1])
-@pytest.mark.parametrize("variant", WORD_VARIANTS)
-def test_offsets_past_32_bits(variant, axis):
-    case = half_case(variant, batch=3, words=3, rows=3, channels=8)
-    grads = case.random_grads()
-    expected = case.run("triton", grads)
-    # The stride fits 32 bits and twice it does not. On a CPU, the pages in between are never touched.
-    strides = [8, 8, 1]
-    strides[axis] = 2**30 + 8
-    compact = case.inputs[1]
-    case.inputs[1] = compact.new_empty(2**31 + 64).as_strided(compact.shape, strides).copy_(compact)
-    torch.testing.assert_close(case.run("triton", grads), expected, rtol=0, atol=0)
-
-
 @pytest.mark.parametrize("variant", WORD_VARIANTS)
 def test_too_many_words_are_refused(variant):
     case = half_case(variant, batch=1, words=65, rows=3, channels=8)

@@ -25,6 +25,7 @@ class LSCM(SegmentationModel):
     head_config = LSCMConfig
     section = "lscm"
     presets = PRESETS
+    capturable = True
 
     def __init__(self, config: ModelConfig, vocabulary_size: int, *, pretrained: bool = False) -> None:
         super().__init__(config, vocabulary_size)

@@ -42,6 +42,7 @@ class VLT(SegmentationModel):
     head_config = VLTConfig
     section = "vlt"
     presets = PRESETS
+    capturable = True
 
     positions: Tensor
 
