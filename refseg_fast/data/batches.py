@@ -2,7 +2,6 @@
 
 import contextlib
 import pickle
-import re
 import shutil
 import signal
 import traceback
@@ -20,6 +19,7 @@ from refseg_fast.data.images import Placement, place, square_image, square_mask
 from refseg_fast.data.records import Expression, Scene, Split
 from refseg_fast.data.sampling import MicroBatch
 from refseg_fast.errors import InputError
+from refseg_fast.text.mirroring import can_be_mirrored, mirrored, mirrored_word
 from refseg_fast.text.parsers import Sentence
 from refseg_fast.text.tokenizer import Expressions, Tokenizer
 
@@ -27,7 +27,6 @@ SMALLEST_ZOOM = 0.75
 SHARED_MEMORY = Path("/dev/shm")
 # Each worker has two batches ready and one in the making, and other processes have workers too.
 SHARED_BYTES_PER_WORKER = 256 << 20
-_SIDE = re.compile("^(left|right)(?=$|most|hand|side)")
 
 
 class TrainingBatch(NamedTuple):
@@ -85,7 +84,7 @@ class TrainingBatches(_Batches):
                 placement = place(
                     image.shape[:2], self.image_size, 1 - zoom * (1 - SMALLEST_ZOOM), (down, across)
                 )
-                mirror = coin < 0.5 and can_be_mirrored(scene.expressions)
+                mirror = coin < 0.5 and self._can_mirror([e.sentence for e in scene.expressions])
             square = square_image(image, placement)
             objects = {
                 number: square_mask(scene.mask(number), placement) for number in {e.object for e in chosen}
@@ -97,18 +96,12 @@ class TrainingBatches(_Batches):
             *self._inputs(planned, squares, sentences, self.full_width), torch.stack(masks), planned.weight
         )
 
-
-def can_be_mirrored(expressions: Iterable[Expression]) -> bool:
-    """Only where "left" and "right" tell the sides, and not a clock or another language."""
-    words = [word for expression in expressions for word in expression.sentence.words]
-    return any(_SIDE.match(word) for word in words) and not any("clock" in word for word in words)
-
-
-def mirrored(sentence: Sentence) -> Sentence:
-    words = [
-        _SIDE.sub(lambda side: "right" if side[0] == "left" else "left", word) for word in sentence.words
-    ]
-    return sentence.with_words(words)
+    def _can_mirror(self, sentences: list[Sentence]) -> bool:
+        # A run of 0.1.0 lacks the words that only mirroring makes, and must not train the unknown word.
+        words = [sentence.words for sentence in sentences]
+        return can_be_mirrored(words) and all(
+            mirrored_word(word) in self.tokenizer.vocabulary for sentence in words for word in sentence
+        )
 
 
 @dataclass

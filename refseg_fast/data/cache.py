@@ -1,13 +1,14 @@
-"""Prepared splits, each one SQLite file in the user's cache folder. Scenes are read from it on demand."""
+"""Prepared splits in the user's cache folder. Scenes are read from it on demand.
+
+Each version of a split is an SQLite file that is named by its content, so a live run keeps its own.
+"""
 
 import collections
 import contextlib
-import hashlib
 import importlib.metadata
 import json
 import os
 import sqlite3
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,16 +17,18 @@ import numpy as np
 import platformdirs
 
 from refseg_fast.data import masks
+from refseg_fast.data.fingerprints import digest, file_state, fingerprint
 from refseg_fast.data.formats.source import Source
-from refseg_fast.data.images import read_image
-from refseg_fast.data.preparation import Record, prepare
+from refseg_fast.data.image_files import read_image
+from refseg_fast.data.preparation import Prepared, Record, prepare
 from refseg_fast.data.records import Expression, Scene, Split
 from refseg_fast.errors import InputError
 from refseg_fast.files import replacing
+from refseg_fast.text.mirroring import can_be_mirrored, mirrored_word
 from refseg_fast.text.parsers import Sentence, clean_text
 
 # Raise it whenever the same files would be prepared differently.
-CACHE_VERSION = 1
+CACHE_VERSION = 2
 _SUMMARY_ROW = -1
 
 
@@ -38,7 +41,10 @@ class StoredScene(Scene):
         ]
 
     def image(self) -> np.ndarray:
-        return read_image(self.name, upright=self._upright)
+        image = read_image(self.name, upright=self._upright)
+        if list(image.shape[:2]) != self._record["size"]:
+            raise InputError(f"{self.name} has changed size since it was checked: restore it, or start again")
+        return image
 
     def mask(self, object: int) -> np.ndarray:
         return masks.decode(self._record["masks"][object], self._record["size"])
@@ -61,24 +67,24 @@ class StoredSplit(Split):
 def cached_split(source: Source, split: str, parser: str, *, skip_broken: bool = False) -> StoredSplit:
     """Prepares the split, unless that was done and none of its files has changed since."""
     inputs = [str(path) for path in source.inputs(split)]
-    key = [CACHE_VERSION, _file_states(inputs), split, parser, _parser_version(parser), skip_broken]
-    folder = Path(os.environ.get("REFSEG_FAST_CACHE") or platformdirs.user_cache_dir("refseg_fast"))
-    file = folder / f"{hashlib.sha256(json.dumps([inputs, key]).encode()).hexdigest()[:24]}.sqlite"
-    summary = None
-    with contextlib.suppress(sqlite3.Error):
-        summary = _read_row(file, _SUMMARY_ROW)
-    if summary is None or summary["file_states"] != _file_states(summary["files"]):
-        records, notes, files = prepare(source, split, parser, skip_broken=skip_broken)
-        summary = _summary(records, notes, [str(path) for path in files])
-        _write(file, [summary, *records])
+    key = [CACHE_VERSION, inputs, split, parser, _parser_version(parser), skip_broken]
+    root = Path(os.environ.get("REFSEG_FAST_CACHE") or platformdirs.user_cache_dir("refseg_fast"))
+    folder = root.expanduser().absolute() / digest([*key, source.division == "by_name"])
+    found = _newest_if_fresh([*folder.glob(f"{source.division}-*"), *folder.glob("given-*")])
+    if found:
+        file, summary = found
+    else:
+        prepared = prepare(source, split, parser, skip_broken=skip_broken)
+        summary = _summary(prepared) | {"division": None if source.has_splits() else source.division}
+        file = folder / f"{summary['division'] or 'given'}-{digest(prepared.records)}.sqlite"
+        _write(file, [summary, *prepared.records])
     return StoredSplit(
         name=split,
         dataset=source.dataset,
         partition=source.partition,
         file=file,
         upright=source.upright,
-        words=summary["words"],
-        notes=summary["notes"],
+        **{name: summary[name] for name in ("division", "fingerprint", "words", "mirrored_words", "notes")},
         **{name: np.array(values, np.int64) for name, values in summary["arrays"].items()},
     )
 
@@ -90,18 +96,18 @@ def _parser_version(parser: str) -> str | None:
         return None
 
 
-def _file_states(paths: Iterable[str]) -> str:
-    digest = hashlib.sha256()
-    for path in paths:
-        try:
-            state = os.stat(path)  # noqa: PTH116 - three times as fast, over 100,000 files
-            digest.update(f"{state.st_size} {state.st_mtime_ns},".encode())
-        except (OSError, ValueError):
-            digest.update(b"missing,")
-    return digest.hexdigest()
+def _newest_if_fresh(versions: list[Path]) -> tuple[Path, dict[str, Any]] | None:
+    with contextlib.suppress(sqlite3.Error, OSError, ValueError):
+        file = max(versions, key=lambda version: version.stat().st_mtime_ns)
+        summary = _read_row(file, _SUMMARY_ROW)
+        if summary["file_states"] == digest([[file_state(path) for path in summary["files"]]]):
+            return file, summary
+    return None
 
 
-def _summary(records: list[Record], notes: list[str], files: list[str]) -> dict[str, Any]:
+def _summary(prepared: Prepared) -> dict[str, Any]:
+    records = prepared.records
+    mirrorable: dict[str, None] = {}
     objects: list[int] = []
     words: collections.Counter[str] = collections.Counter()
     word_counts, first_object = [], 0
@@ -111,19 +117,24 @@ def _summary(records: list[Record], notes: list[str], files: list[str]) -> dict[
             words.update(sentence_words)
             word_counts.append(len(sentence_words))
         first_object += len(record["masks"])
+        sentences = [expression[3] for expression in record["expressions"]]
+        if can_be_mirrored(sentences):
+            mirrorable |= dict.fromkeys(word for sentence in sentences for word in sentence)
     arrays = {
         "expression_counts": [len(record["expressions"]) for record in records],
         "expression_objects": objects,
         "word_counts": word_counts,
         "image_keys": [record["key"] for record in records],
+        "pixel_keys": [record["pixel_key"] for record in records],
     }
-    vocabulary = [word for word, _ in words.most_common()]
     return {
         "arrays": arrays,
-        "words": vocabulary,
-        "notes": notes,
-        "files": files,
-        "file_states": _file_states(files),
+        "fingerprint": fingerprint(records),
+        "words": [word for word, _ in words.most_common()],
+        "mirrored_words": [word for word in map(mirrored_word, mirrorable) if word not in words],
+        "notes": prepared.notes,
+        "files": list(prepared.file_states),
+        "file_states": digest([list(prepared.file_states.values())]),
     }
 
 
@@ -145,6 +156,6 @@ def _write(file: Path, rows: list[dict[str, Any]]) -> None:
 def _read_row(file: Path, row: int) -> Any:
     # A connection per read is quick, and safe across forks. "immutable" needs no locks, which NFS may lack.
     with contextlib.closing(
-        sqlite3.connect(f"{file.absolute().as_uri()}?immutable=1&mode=ro", uri=True)
+        sqlite3.connect(f"{file.as_uri()}?immutable=1&mode=ro", uri=True)
     ) as database:
         return json.loads(database.execute("SELECT json FROM rows WHERE id = ?", (int(row),)).fetchone()[0])

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from refseg_fast.data.cache import cached_split
+from refseg_fast.data.division import Division
 from refseg_fast.data.formats import FORMATS, Source
 from refseg_fast.data.records import Split
 from refseg_fast.data.shapes import shapes_split
@@ -27,11 +28,13 @@ class DataConfig:
     skip_broken: bool = False
 
 
-def open_split(config: DataConfig, split: str, parser: str) -> Split:
+def open_split(config: DataConfig, split: str, parser: str, division: Division = "by_content") -> Split:
+    """`division` says what to make of a dataset without splits."""
     source = open_source(config)
-    return (
-        cached_split(source, split, parser, skip_broken=config.skip_broken) if source else shapes_split(split)
-    )
+    if source is None:
+        return shapes_split(split)
+    source.division = division
+    return cached_split(source, split, parser, skip_broken=config.skip_broken)
 
 
 def open_source(config: DataConfig) -> Source | None:

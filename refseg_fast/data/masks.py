@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import ImageOps
+from PIL import Image, ImageOps
 
-from refseg_fast.data.images import opened_image
+from refseg_fast.data.image_files import Size, max_pixels, opened_image
 from refseg_fast.errors import InputError
 
-Size = tuple[int, int]
+PROPORTIONS_TOLERANCE = 0.03
 
 # pycocotools' decode sets off this warning under NumPy 2.
 warnings.filterwarnings("ignore", "__array__ implementation", DeprecationWarning, r"pycocotools\.")
@@ -40,6 +40,23 @@ def check_size(name: object, found: tuple[int, ...], size: Size) -> None:
     if tuple(found) != tuple(size):
         shown = "×".join(map(str, found[::-1]))
         raise InputError(f"{name} is {shown}, and its image {size[1]}×{size[0]}: they must have one size")
+
+
+def check_proportions(image: Path, size: Size, frame: Size) -> None:
+    """Masks that were drawn for `frame` fit an image that has been resized, but not one cropped or turned."""
+    is_possible = min(frame) > 0 and frame[0] * frame[1] <= max_pixels()
+    if not is_possible or abs(size[0] * frame[1] / (size[1] * frame[0]) - 1) > PROPORTIONS_TOLERANCE:
+        raise InputError(
+            f"{image} is {size[1]}×{size[0]}, and its annotations are for {frame[1]}×{frame[0]}: "
+            "use the image that was annotated"
+        )
+
+
+def scaled(counts: str, frame: Size, size: Size) -> str:
+    if frame == size:
+        return counts
+    picture = Image.fromarray(decode(counts, frame) * 255).resize(size[::-1], Image.Resampling.BILINEAR)
+    return encode(np.asarray(picture) > 127)
 
 
 def from_segmentation(segmentation: Any, size: Size) -> str:
@@ -87,7 +104,7 @@ def read_mask_file(path: Path, size: Size, value: int | list[int] | None = None)
     """
     with opened_image(path) as image:
         ImageOps.exif_transpose(image, in_place=True)
-        check_size(path, image.size[::-1], size)
+        check_size("", image.size[::-1], size)
         plain = image.mode in ("1", "L", "F") or image.mode.startswith("I")
         if plain:
             labels = colours = np.asarray(image) + np.int32(0)

@@ -1,12 +1,12 @@
 """What every dataset gives: images, each with its objects' masks and the expressions that name them."""
 
-import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from refseg_fast.data.division import Division
 from refseg_fast.text.parsers import Sentence
 
 
@@ -41,6 +41,10 @@ class Split:
     name: str
     dataset: str
     partition: str | None = None
+    division: Division | None = None
+    """How it was taken from a dataset without splits. None where the dataset has its own."""
+    fingerprint: str
+    """Changes with the images, masks and phrases and their order, and with nothing else."""
     expression_counts: np.ndarray
     """Per image."""
     expression_objects: np.ndarray
@@ -48,9 +52,13 @@ class Split:
     word_counts: np.ndarray
     """Per expression."""
     image_keys: np.ndarray
-    """Per image: the same number for the same image in any dataset."""
+    """Per image: the same number for the same file in any dataset."""
+    pixel_keys: np.ndarray
+    """Per image: the same number for copies with other tags, or in another lossless format."""
     words: Sequence[str]
     """Every word that occurs, the most frequent first."""
+    mirrored_words: Sequence[str] = ()
+    """Those that only mirroring makes."""
     notes: Sequence[str] = ()
     """What was left out or is odd, for the user."""
 
@@ -65,13 +73,17 @@ class Split:
     def expression_count(self) -> int:
         return len(self.expression_objects)
 
+    @property
+    def known_by(self) -> np.ndarray:
+        """What a checkpoint stores of the images that it was trained on."""
+        return np.union1d(self.image_keys, self.pixel_keys)
+
+    def count_among(self, known: np.ndarray) -> int:
+        """How many of the images are among those of another split's `known_by`."""
+        return int((np.isin(self.image_keys, known) | np.isin(self.pixel_keys, known)).sum())
+
     def report(self, max_words: int | None) -> str:
         parts = [f"{self.image_count:,} images, {self.expression_count:,} expressions", *self.notes]
         if max_words and (cut := int((self.word_counts > max_words).sum())):
             parts.append(f"{cut:,} expressions cut to {max_words} words")
         return f"{self.dataset} {self.name}: {'; '.join(parts)}"
-
-
-def image_key(identity: str | bytes) -> int:
-    content = identity.encode() if isinstance(identity, str) else identity
-    return int.from_bytes(hashlib.sha256(content).digest()[:8], signed=True)

@@ -10,12 +10,10 @@ from typing import Any
 
 from refseg_fast.data import masks
 from refseg_fast.data.formats.source import Annotation, Source
-from refseg_fast.data.records import image_key
 from refseg_fast.errors import InputError
 from refseg_fast.text.parsers import clean_text
 
 MAX_LINE = 16_000_000
-HELD_OUT = 0.1
 
 
 class JsonLinesSource(Source):
@@ -25,38 +23,32 @@ class JsonLinesSource(Source):
     def datasets_at(cls, path: Path) -> list[str]:
         return [path.name] if path.is_file() else []
 
+    @functools.cached_property
+    def _labelled(self) -> list[tuple[Annotation, str | None]]:
+        return list(self._lines())
+
+    def has_splits(self) -> bool:
+        return any(label for _, label in self._labelled)
+
     def read(self, split: str) -> tuple[list[Annotation], list[str]]:
-        labelled = list(self._lines())
+        labelled = self._labelled
         if not labelled:
             raise InputError(f"{self.path} is empty: write one JSON object per line")
         unlabelled = [annotation for annotation, label in labelled if label is None]
-        if len(unlabelled) == len(labelled):
-            held_out = self._held_out({annotation.image for annotation in unlabelled})
-            labelled = [
-                (annotation, "val" if annotation.image in held_out else "train") for annotation in unlabelled
-            ]
-        elif unlabelled:
+        if not self.has_splits():
+            return unlabelled, []
+        if unlabelled:
             raise InputError(
                 f'{unlabelled[0].origin}: no "split", though other lines have one: give it on all or none'
             )
         counts = collections.Counter(str(label) for _, label in labelled)
-        if split not in counts:
-            raise self.unknown_split(split, counts)
+        split = self.split_named(split, counts)
         others = [
             f"{count} lines are in split {name!r}"
             for name, count in counts.items()
             if name not in (split, "train", "val")
         ]
         return [annotation for annotation, label in labelled if label == split], others
-
-    def _held_out(self, images: set[Path]) -> set[Path]:
-        """Chosen by name, so that the order of the lines and the place of the folder change nothing."""
-        if len(images) < 2:
-            raise InputError(f"{self.path} has one image, and validation needs another: add more")
-        ranked = sorted(
-            images, key=lambda path: image_key(os.fsencode(os.path.relpath(path, self.path.parent)))
-        )
-        return set(ranked[: max(1, round(HELD_OUT * len(images)))])
 
     def _lines(self) -> Iterator[tuple[Annotation, str | None]]:
         try:

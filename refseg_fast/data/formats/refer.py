@@ -56,27 +56,38 @@ class ReferSource(Source):
         try:
             with self.refs_file.open("rb") as file:
                 refs = _PlainUnpickler(file, encoding="utf-8", errors="replace").load()
-            chosen = [ref for ref in refs if split in _splits(ref["split"])]
+            labels = {label: _splits(label) for label in {ref["split"] for ref in refs}}
         except Exception as error:
             raise InputError(f"{self.refs_file} cannot be read ({error}): fetch it again") from error
-        if not chosen:
-            raise self.unknown_split(split, (name for ref in refs for name in _splits(ref["split"])))
+        split = self.split_named(split, (name for names in labels.values() for name in names))
+        chosen = [ref for ref in refs if split in labels[ref["split"]]]
         try:
             instances = json.loads(self.instances_file.read_bytes())
-            # A ref's own file_name carries a suffix, and names no file.
-            files = {image["id"]: self.image_folder / image["file_name"] for image in instances["images"]}
+            images = {image["id"]: image for image in instances["images"]}
             shapes = {annotation["id"]: annotation["segmentation"] for annotation in instances["annotations"]}
-            return [self._annotation(ref, files, shapes) for ref in chosen], []
-        except (KeyError, TypeError, ValueError) as error:
+            return [self._annotation(ref, images, shapes) for ref in chosen], []
+        except (LookupError, TypeError, ValueError, OverflowError, RecursionError) as error:
             raise InputError(
                 f"{self.instances_file} is damaged or does not go with {self.refs_file.name} ({error!r}): "
                 "fetch both again"
             ) from error
 
-    def _annotation(self, ref: dict[str, Any], files: dict[Any, Path], shapes: dict[Any, Any]) -> Annotation:
+    def _annotation(self, ref: dict[str, Any], images: dict[Any, Any], shapes: dict[Any, Any]) -> Annotation:
         sentences = [(str(sentence["sent_id"]), sentence["sent"]) for sentence in ref["sentences"]]
-        mask = functools.partial(masks.from_segmentation, shapes[ref["ann_id"]])
-        return Annotation(files[ref["image_id"]], f"ref {ref['ref_id']}", sentences, mask)
+        if not all(isinstance(text, str) for _, text in sentences):
+            raise TypeError(f"ref {ref['ref_id']} has a sentence that is not text")
+        image, segmentation = images[ref["image_id"]], shapes[ref["ann_id"]]
+        # A ref's own file_name carries a suffix, and names no file.
+        file = self.image_folder / image["file_name"]
+        mask = functools.partial(masks.from_segmentation, segmentation)
+        return Annotation(file, f"ref {ref['ref_id']}", sentences, mask, frame=_frame(image, segmentation))
+
+
+def _frame(image: dict[str, Any], segmentation: Any) -> tuple[int, int] | None:
+    """An RLE has a size of its own, and polygons that of their image's entry."""
+    part = segmentation[0] if isinstance(segmentation, list) and segmentation else segmentation
+    height, width = part["size"] if isinstance(part, dict) else (image.get("height"), image.get("width"))
+    return (int(height), int(width)) if height and width else None
 
 
 def _splits(label: str) -> list[str]:

@@ -21,31 +21,40 @@ class ReferItSource(Source):
         }
         if not self.queries:
             raise InputError(
-                f"{root} has no {QUERY_PREFIX}*.json: --data is the folder with those, images/ and mask/"
+                f"{root} has no {QUERY_PREFIX}*.json: --data is the folder that holds those files"
             )
+        # The authors keep the queries in data/, and the rest in data/referit/.
+        self.folder = root / "referit" if (root / "referit" / "mask").is_dir() else root
 
     @classmethod
     def datasets_at(cls, path: Path) -> list[str]:
         return ["referit"] if any(path.glob(f"{QUERY_PREFIX}*.json")) else []
 
     def inputs(self, split: str) -> list[Path]:
-        if split not in self.queries:
-            raise self.unknown_split(split, self.queries)
-        return [self.queries[split]]
+        return [*self._query_files(split), self.folder / "mask"]
+
+    def _query_files(self, split: str) -> list[Path]:
+        files = {name: [path] for name, path in self.queries.items()}
+        if "train" in files and "val" in files:
+            files.setdefault("trainval", files["train"] + files["val"])
+        return files[self.split_named(split, files)]
 
     def read(self, split: str) -> tuple[list[Annotation], list[str]]:
-        try:
-            regions = json.loads(self.queries[split].read_bytes()).items()
-            return [self._annotation(name, texts) for name, texts in regions], []
-        except (AttributeError, TypeError, ValueError) as error:
-            raise InputError(f"{self.queries[split]} cannot be read ({error}): fetch it again") from error
+        annotations = []
+        for file in self._query_files(split):
+            try:
+                regions = json.loads(file.read_bytes()).items()
+                annotations += [self._annotation(name, texts) for name, texts in regions]
+            except (AttributeError, TypeError, ValueError, RecursionError) as error:
+                raise InputError(f"{file} cannot be read ({error}): fetch it again") from error
+        return annotations, []
 
     def _annotation(self, name: str, texts: list[str]) -> Annotation:
         if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
             raise TypeError(f"{name} has no list of expressions")
         image, mask = (
-            self.path / "images" / f"{name.rpartition('_')[0]}.jpg",
-            self.path / "mask" / f"{name}.mat",
+            self.folder / "images" / f"{name.rpartition('_')[0]}.jpg",
+            self.folder / "mask" / f"{name}.mat",
         )
         sentences = [(f"{name}_{number}", text) for number, text in enumerate(texts)]
         return Annotation(image, f"region {name}", sentences, functools.partial(_read_mask, mask), mask)

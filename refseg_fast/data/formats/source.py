@@ -4,7 +4,14 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
+from refseg_fast.data.division import Division
 from refseg_fast.errors import InputError
+from refseg_fast.text.parsers import clean_text
+
+
+def plain_name(name: str) -> str:
+    """A split's or a column's name without what must not matter: letter case and spaces."""
+    return clean_text(name).replace(" ", "")
 
 
 class Annotation(NamedTuple):
@@ -18,6 +25,8 @@ class Annotation(NamedTuple):
     mask: Callable[[tuple[int, int]], str]
     """From the image's height and width to the mask's RLE."""
     mask_file: Path | None = None
+    frame: tuple[int, int] | None = None
+    """The height and width that the mask is drawn for, where the dataset says. It is scaled to the file's."""
 
 
 class Source:
@@ -28,6 +37,7 @@ class Source:
     partition: str | None = None
     upright = False
     """Whether masks go with the image as it is displayed. The public datasets' go with the stored pixels."""
+    division: Division = "by_content"
 
     def __init__(self, path: Path, dataset: str, partition: str | None) -> None:
         self.path, self.dataset = path, dataset
@@ -41,10 +51,21 @@ class Source:
         """The annotation files and image folders. Prepared data is cached under their paths."""
         return [self.path]
 
+    def has_splits(self) -> bool:
+        """Without them, `read` gives every object for any name, and preparation divides them."""
+        return True
+
     def read(self, split: str) -> tuple[list[Annotation], list[str]]:
         """The split's objects, and notes for the user."""
         raise NotImplementedError
 
-    def unknown_split(self, split: str, existing: Iterable[str]) -> InputError:
-        name = f"{self.dataset} ({self.partition})" if self.partition else self.dataset
-        return InputError(f"{name} has no split {split!r}: its splits are {', '.join(sorted(set(existing)))}")
+    def split_named(self, asked: str, existing: Iterable[str]) -> str:
+        """The existing split that is meant."""
+        names = sorted(set(existing))
+        if asked in names:
+            return asked
+        for name in names:
+            if plain_name(name) == plain_name(asked):
+                return name
+        dataset = f"{self.dataset} ({self.partition})" if self.partition else self.dataset
+        raise InputError(f"{dataset} has no split {asked!r}: its splits are {', '.join(names)}")
