@@ -7,7 +7,8 @@ from PIL import Image
 from benchmarks import measure
 from benchmarks.photos import photo
 from refseg_fast.data.batches import TrainingBatches
-from refseg_fast.data.images import place, read_image, square_image
+from refseg_fast.data.image_files import read_image
+from refseg_fast.data.images import place, square_image
 from refseg_fast.data.sampling import Group, MicroBatch
 from refseg_fast.inference.protocols import to_original
 from refseg_fast.models import build_model, model_preset

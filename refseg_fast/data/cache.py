@@ -155,7 +155,5 @@ def _write(file: Path, rows: list[dict[str, Any]]) -> None:
 
 def _read_row(file: Path, row: int) -> Any:
     # A connection per read is quick, and safe across forks. "immutable" needs no locks, which NFS may lack.
-    with contextlib.closing(
-        sqlite3.connect(f"{file.as_uri()}?immutable=1&mode=ro", uri=True)
-    ) as database:
+    with contextlib.closing(sqlite3.connect(f"{file.as_uri()}?immutable=1&mode=ro", uri=True)) as database:
         return json.loads(database.execute("SELECT json FROM rows WHERE id = ?", (int(row),)).fetchone()[0])

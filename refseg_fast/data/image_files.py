@@ -96,7 +96,7 @@ def _open(source: Any, stack: contextlib.ExitStack) -> Image.Image:
         return source
     if isinstance(source, str | os.PathLike):
         # Given a path, Pillow maps a greyscale TIFF into memory, and garbles it if it is turned.
-        source = stack.enter_context(Path(source).expanduser().open("rb"))  # noqa: SIM115 - the stack closes it
+        source = stack.enter_context(Path(source).expanduser().open("rb"))
     elif isinstance(source, bytes | bytearray | memoryview):
         source = io.BytesIO(source)
     if hasattr(source, "read"):

@@ -39,7 +39,9 @@ def is_empty(counts: str, size: Size) -> bool:
 def check_size(name: object, found: tuple[int, ...], size: Size) -> None:
     if tuple(found) != tuple(size):
         shown = "×".join(map(str, found[::-1]))
-        raise InputError(f"{name} is {shown}, and its image {size[1]}×{size[0]}: they must have one size")
+        raise InputError(
+            f"{name} is {shown}, and its image {size[1]}×{size[0]}: they must have one size".lstrip()
+        )
 
 
 def check_proportions(image: Path, size: Size, frame: Size) -> None:

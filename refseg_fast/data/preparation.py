@@ -40,7 +40,9 @@ def prepare(source: Source, split: str, parser: str, *, skip_broken: bool) -> Pr
     if not source.has_splits() and source.division != "whole":
         side = source.split_named(split, ("train", "val"))
         validation = held_out(source.path, photos, source.division)
-        by_image = {path: group for path, group in by_image.items() if (path in validation) == (side == "val")}
+        by_image = {
+            path: group for path, group in by_image.items() if (path in validation) == (side == "val")
+        }
     results = _each(lambda path: _record(by_image[path], photos[path]), by_image, f"Checking {split} masks")
     records = [record for record, _ in results.values() if record]
     if problems := [problem for _, found in results.values() for problem in found]:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw
 
-from refseg_fast.data.records import Expression, Scene, Split, image_key
+from refseg_fast.data.fingerprints import content_key, digest
+from refseg_fast.data.records import Expression, Scene, Split
 from refseg_fast.errors import InputError
 from refseg_fast.text.parsers import parse_by_rules
 
@@ -102,14 +103,17 @@ def shapes_split(name: str) -> ShapeSplit:
         raise InputError(f"the generated scenes have no split {name!r}: choose from {', '.join(SCENES)}")
     total = SCENES[name] * EXPRESSIONS_PER_SCENE
     words = ["the", "nearest", *COLOURS, *SHAPES, *RADII, *ANY_SHAPE, *" ".join(PLACES).split()]
+    keys = np.array([content_key(f"shapes {name} {index}") for index in range(SCENES[name])])
     return ShapeSplit(
         name=name,
         dataset="shapes",
+        fingerprint=digest(["shapes", name, SCENES[name]]),
         expression_counts=np.full(SCENES[name], EXPRESSIONS_PER_SCENE),
         # Scenes are made on demand, so objects and lengths are unknown here: each expression stands alone.
         expression_objects=np.arange(total),
         word_counts=np.zeros(0, int),
-        image_keys=np.array([image_key(f"shapes {name} {index}") for index in range(SCENES[name])]),
+        image_keys=keys,
+        pixel_keys=keys,
         words=list(dict.fromkeys(words)),
     )
 

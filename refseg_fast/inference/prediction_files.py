@@ -12,7 +12,7 @@ import numpy as np
 from PIL import Image
 
 from refseg_fast.data import masks
-from refseg_fast.data.images import FORMATS, read_image
+from refseg_fast.data.image_files import FORMATS, read_image
 from refseg_fast.errors import InputError
 from refseg_fast.files import write_atomically, write_png
 from refseg_fast.inference.explain import draw_explanation

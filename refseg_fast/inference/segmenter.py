@@ -13,7 +13,8 @@ from torch import Tensor
 
 from refseg_fast import devices
 from refseg_fast.checkpoints import Checkpoint, load_checkpoint
-from refseg_fast.data.images import ImageSource, Placement, place, read_image, square_image
+from refseg_fast.data.image_files import ImageSource, read_image
+from refseg_fast.data.images import Placement, place, square_image
 from refseg_fast.graphs import wants_graphs
 from refseg_fast.inference.logits import coarse_logits, explained_logits
 from refseg_fast.inference.protocols import original_logits, standard_mask
@@ -59,7 +60,7 @@ class Segmenter:
         self._repeated = RepeatedLogits(self.model) if wants_graphs(self.model, device) else None
 
     def predict(self, image: ImageSource, texts: str | Sequence[str]) -> Prediction:
-        """Segments what each text names, in a path, a PIL image or a uint8 array.
+        """Segments what each text names, in a path, a file's bytes, a PIL image or a uint8 array.
 
         Unknown words and a cut to the word limit give a `PhraseWarning`, and are listed in `result.phrases`.
         """

@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import numpy as np
 import torch
 import yaml
 
@@ -139,6 +138,6 @@ def _run_model(
         "dtype": config.precision,
         "batch_size": config.batch_size,
         "shuffled_sentences": config.shuffle_sentences,
-        "images_seen_in_training": int(np.isin(split.image_keys, checkpoint.training_images).sum()),
+        "images_seen_in_training": split.count_among(checkpoint.training_images),
         "published": published(checkpoint, split, config.protocol),
     }

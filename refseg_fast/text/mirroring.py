@@ -9,7 +9,9 @@ from refseg_fast.text.parsers import Sentence
 _OPPOSITE = {"left": "right", "right": "left"}
 _SIDE = re.compile("left|right")
 # A side, alone or run together with words of place: "leftmost", "bottomright", "top/left".
-_PLACE = "(?:top|bottom|upper|lower|far|front|back|mid|middle|center|centre|most|hand|side|corner|the|on|[/.,-])*"
+_PLACE = (
+    "(?:top|bottom|upper|lower|far|front|back|mid|middle|center|centre|most|hand|side|corner|the|on|[/.,-])*"
+)
 _SIDE_WORD = re.compile(f"{_PLACE}(?:left|right){_PLACE}")
 _LOOKS_LIKE_A_SIDE = re.compile(r"(?:b|f|up|out|down|copy|w)right.*|cleft|leftovers?")
 # Directions that a mirror changes, but no exchange of words can: clocks, compasses, short forms and slips.

@@ -3,7 +3,6 @@
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from accelerate import Accelerator, DistributedDataParallelKwargs
 from accelerate.utils import broadcast_object_list
@@ -69,7 +68,7 @@ def run_training(config: TrainConfig) -> TrainingResult:
             if resumed
             else starting_point(config, train_split, parser)
         )
-    if shared := int(np.isin(val_split.image_keys, checkpoint.training_images).sum()):
+    if shared := val_split.count_among(checkpoint.training_images):
         say(
             f"Data      {shared:,} of the {val_split.image_count:,} images of {val_split.name} are also "
             "trained on"

@@ -11,7 +11,7 @@ from refseg_fast.models import SegmentationModel, build_model
 from refseg_fast.terminal import say
 from refseg_fast.text import parsers
 from refseg_fast.text.tokenizer import Tokenizer
-from refseg_fast.text.vocabulary import WordVocabulary
+from refseg_fast.text.vocabulary import UNKNOWN, WordVocabulary
 from refseg_fast.text.word_vectors import read_vectors
 from refseg_fast.training.config import TrainConfig
 
@@ -30,10 +30,11 @@ def starting_point(config: TrainConfig, split: Split, parser: str) -> Checkpoint
     text, init = config.model.text, config.run.init
     initial = load_checkpoint(init, config.model.architecture) if init else None
     known = initial.tokenizer.stored()["vocabulary"] if initial else []
-    new_words = [word for word in split.words if not initial or word not in initial.tokenizer.vocabulary]
+    words = [*split.words, *(split.mirrored_words if config.recipe.augment else ())]
+    new_words = [word for word in words if not initial or word not in initial.tokenizer.vocabulary]
     vectors: dict[str, np.ndarray] = {}
     if text.vectors != "random" and new_words:
-        vectors = read_vectors(text.vectors, split.words, 0 if initial else text.common_words)
+        vectors = read_vectors(text.vectors, words, 0 if initial else text.common_words)
         text.dimensions = len(next(iter(vectors.values())))
         found = sum(word in vectors for word in split.words)
         say(
@@ -52,7 +53,7 @@ def starting_point(config: TrainConfig, split: Split, parser: str) -> Checkpoint
         # Words without a vector start at random, at the others' scale.
         embedding.mul_(table.std())
         embedding[[vocabulary.index[word] for word in vectors]] = table
-    images = split.image_keys
+    images = split.known_by
     if initial:
         _take_weights(model, initial.model, str(init))
         images = np.concatenate([initial.training_images, images])
@@ -71,6 +72,8 @@ def _take_weights(model: SegmentationModel, source: SegmentationModel, name: str
     known = weights.get(EMBEDDING)
     if known is not None and known.shape[1] == wanted[EMBEDDING].shape[1]:
         weights[EMBEDDING] = torch.cat([known, wanted[EMBEDDING][len(known) :]])
+        # 0.1.0's mirroring could train it.
+        weights[EMBEDDING][UNKNOWN] = 0
     if misfits := misfit_weights(weights, wanted):
         raise InputError(
             f"{len(misfits)} weights of {name} do not fit this model, such as {misfits[0]}: "

@@ -16,7 +16,8 @@ from torch import Tensor
 from refseg_fast import devices
 from refseg_fast.checkpoints import Checkpoint
 from refseg_fast.data.batches import TrainingBatches, loading
-from refseg_fast.data.records import Split, image_key
+from refseg_fast.data.fingerprints import content_key
+from refseg_fast.data.records import Split
 from refseg_fast.data.sampling import TrainingPlan
 from refseg_fast.errors import InputError
 from refseg_fast.scoring.evaluation import score_model
@@ -62,7 +63,7 @@ class Trainer:
         model = checkpoint.model.to(self.device, memory_format=torch.channels_last).train()  # type: ignore[call-overload]
         optimizer = build_optimizer(model, recipe)
         self.step = 0
-        self.data_key = image_key(
+        self.data_key = content_key(
             train.image_keys.tobytes() + train.expression_objects.tobytes() + train.word_counts.tobytes()
         )
         if config.run.resume:

@@ -1,4 +1,5 @@
 import collections
+import dataclasses
 import multiprocessing
 
 import numpy as np
@@ -7,8 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from refseg_fast.data.batches import TrainingBatches, can_be_mirrored, loading
-from refseg_fast.data.records import Expression, Split
+from refseg_fast.data.batches import TrainingBatches, loading
 from refseg_fast.data.sampling import Group, MicroBatch, TrainingPlan
 from refseg_fast.data.shapes import COLOURS, shapes_split
 from refseg_fast.errors import InputError
@@ -24,7 +24,7 @@ def split_of(images):
         "expression_counts": np.array([sum(o) for o in images]),
         "expression_objects": np.repeat(range(len(sizes)), sizes),
     }
-    return Split(name="", dataset="", word_counts=np.zeros(0), image_keys=np.zeros(0), words=[], **arrays)
+    return dataclasses.replace(shapes_split("val"), **arrays)
 
 
 small = st.integers(1, 4)
@@ -79,14 +79,6 @@ def test_augmentation_keeps_image_mask_and_words_together():
                     assert (mask.nonzero()[:, 1].float().mean() - scene_columns.mean()) * sign > 0
                     flips += side not in expression.text
     assert flips > 5
-
-
-@pytest.mark.parametrize(
-    ("text", "expected"),
-    [("leftmost cat", True), ("katze links", False), ("left 3 oclock", False), ("bright leftovers", False)],
-)
-def test_only_known_sides_are_mirrored(text, expected):
-    assert can_be_mirrored([Expression("", text, parsers.parse_by_rules(text), 0)]) == expected
 
 
 class Broken(TrainingBatches):

@@ -10,7 +10,7 @@ from PIL import Image
 import refseg_fast
 from refseg_fast import checkpoints, predict
 from refseg_fast.data import masks
-from refseg_fast.data.images import read_image
+from refseg_fast.data.image_files import read_image
 from refseg_fast.data.shapes import ShapeScene
 from refseg_fast.errors import InputError
 from refseg_fast.inference.segmenter import PhraseWarning

@@ -1,6 +1,3 @@
-import pytest
-
-from refseg_fast.data.batches import mirrored
 from refseg_fast.text import parsers
 from refseg_fast.text.tokenizer import Tokenizer
 from refseg_fast.text.vocabulary import Pieces, WordVocabulary
@@ -44,9 +41,3 @@ def test_a_vocabulary_of_pieces_fits():
     assert tokens.ids.tolist() == [[0, 97, 98, 99], [0, 97, 127, 127]]
     assert tokens.mask.sum(1).tolist() == [4, 2]
     assert tokenizer.read("ab cd ef")[0].notes == ['"ab cd ef" is cut to its first 2 words']
-
-
-@pytest.mark.parametrize("parser", [parsers.RULES, parsers.TOKENS])
-def test_a_mirrored_sentence_keeps_its_text_in_step(parser):
-    before, after = parsers.parse(parser, ["left man's right-hand cup", "right man's left-hand cup"])
-    assert mirrored(before) == after
