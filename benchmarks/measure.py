@@ -7,6 +7,8 @@ import time
 import torch
 import torch.nn.functional as F
 
+from refseg_fast.ops.tuning import replay_seconds
+
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 # The precision in which the targets are set, then the other one.
 MAIN_DTYPE, OTHER_DTYPE = (
@@ -46,9 +48,21 @@ def interleaved(benchmark, sides, rounds):
         for name, times in peers.items():
             times.append(_seconds(sides[name], counts[name]))
 
-    benchmark.pedantic(lambda: _repeat(sides["ours"], counts["ours"]), setup=time_peers, rounds=rounds)
-    ours = benchmark.stats.stats.median / counts["ours"]
-    return {"ours": ours} | {name: statistics.median(times) for name, times in peers.items()}
+    def time_ours():
+        ours.append(_seconds(sides["ours"], counts["ours"]))
+
+    ours = []
+    if benchmark.disabled:  # As it is under xdist.
+        for _ in range(rounds):
+            time_peers()
+            time_ours()
+    else:
+        benchmark.pedantic(time_ours, setup=time_peers, rounds=rounds)
+    return {name: statistics.median(times) for name, times in ({"ours": ours} | peers).items()}
+
+
+def replayed(sides):
+    return {name: replay_seconds(side) for name, side in sides.items()}
 
 
 def _best_seconds(function):

@@ -9,9 +9,10 @@ import torch
 
 from benchmarks.measure import DEVICE
 
-PEERS = ("eager", "compiled", "SDPA")
+# "graphed" is the compiled reference, captured whole in a CUDA graph.
+PEERS = ("eager", "compiled", "graphed", "SDPA")
 # "algebra" is our code on the torch backend: not a peer, but what the rewrites give without the kernels.
-SIDES = ("ours", "algebra", *PEERS)
+SIDES = ("ours", "ours, no graph", "cuda", "triton", "algebra", *PEERS)
 MEAN_TARGET = 3
 
 
@@ -39,26 +40,23 @@ def _verdict(target, met):
     return target if met else f"{target} MISSED"
 
 
-def _cells(row):
+def _cells(row, sides):
     seconds = row["seconds"]
     target = _verdict(f"{row['target']}×", speedup(row) >= row["target"]) if row.get("target") else ""
     if row.get("target") and "against" in row:
-        # A model's target is set against eager. Of the compiled form it need only be ahead.
         over = speedup(row, row["against"])
-        target = _verdict(f"{row['target']}× eager: {over:.2f}×", over >= row["target"] and speedup(row) > 1)
+        target = _verdict(f"{row['target']}× eager and compiled: {over:.2f}×", over >= row["target"])
     memory = " / ".join(_number(size / 1e6) for size in row.get("memory", ()))
-    if share := row.get("memory_target"):
-        ratio = row["memory"][0] / row["memory"][1]
-        memory += f" = {ratio:.2f}, {_verdict(f'target {share}', ratio <= share)}"
     ceiling = f"{row['floor'] / seconds['ours']:.0%}" if "floor" in row else ""
-    times = [_number(seconds[side] * 1e3) if side in seconds else "" for side in SIDES]
+    times = [_number(seconds[side] * 1e3) if side in seconds else "" for side in sides]
     return [row["work"], *times, f"{speedup(row):.2f}×", target, ceiling, memory]
 
 
 def markdown(rows):
-    table = [["Work (milliseconds)", *SIDES, "speed-up", "target", "of ceiling", "MB, ours / eager"]]
+    sides = [side for side in SIDES if any(side in row["seconds"] for row in rows)]
+    table = [["Work (milliseconds)", *sides, "speed-up", "target", "of ceiling", "MB, ours / eager"]]
     for section in dict.fromkeys(row["section"] for row in rows):
-        table += [[f"**{section}**"], *(_cells(row) for row in rows if row["section"] == section)]
+        table += [[f"**{section}**"], *(_cells(row, sides) for row in rows if row["section"] == section)]
     widths = [
         max(len(cells[column]) for cells in table if len(cells) > column) for column in range(len(table[0]))
     ]
@@ -95,7 +93,6 @@ def _chart(rows, path):
 
 def save(rows, folder):
     """Returns the table."""
-    folder.mkdir(exist_ok=True)
     results = {"machine": machine(), "rows": [row | {"speedup": speedup(row)} for row in rows]}
     (folder / "results.json").write_text(json.dumps(results, indent=1))
     (folder / "results.md").write_text(markdown(rows), encoding="utf-8")

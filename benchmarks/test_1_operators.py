@@ -9,14 +9,16 @@ import torch.nn.functional as F
 from benchmarks import measure
 from benchmarks.measure import DEVICE, MAIN_DTYPE, OTHER_DTYPE
 from refseg_fast import ops
-from refseg_fast.ops.cases import make_case
+from refseg_fast.ops.cases import make_case, variants
+from refseg_fast.ops.registry import BACKENDS
 from refseg_fast.reference import ops as reference
-from tests.variants import WORD_VARIANTS
 
+VARIANTS = ("query_attention", "propagate", "gather", "distribute", "distribute_normalized")
+GPU_BACKENDS = [name for name in ("cuda", "triton") if DEVICE.type == "cuda" and not BACKENDS[name].unusable]
 # The large batch, rows (queries or pixels) and channels.
 PIXEL_BATCH = 32 if DEVICE.type == "cuda" else 8
 PAPER_SHAPES = {"query_attention": (32, 16, 256), "propagate": (32, 0, 1000)} | dict.fromkeys(
-    WORD_VARIANTS[2:], (PIXEL_BATCH, 1600, 1000)
+    VARIANTS[2:], (PIXEL_BATCH, 1600, 1000)
 )
 # Batch, words, rows, channels.
 OTHER_SHAPES = [(6, 1, 169, 2048), (3, 64, 900, 2048), (2, 9, 14_400, 64), (4, 33, 2704, 300)]
@@ -31,12 +33,21 @@ def _sdpa(case):
     return F.scaled_dot_product_attention(words, pixels, pixels)[:, 0]
 
 
+def _on_backend(backend, function):
+    def run(*inputs, **options):
+        with ops.use_backend(backend):
+            return function(*inputs, **options)
+
+    return run
+
+
 def _sides(case, backward, compiled):
     """Only the first result is used, which is all that SDPA has."""
     operator = getattr(reference, case.operator)
     forms = {"ours": getattr(ops, case.operator), "eager": operator}
+    forms |= {backend: _on_backend(backend, forms["ours"]) for backend in GPU_BACKENDS}
     if compiled:
-        torch._dynamo.reset()
+        torch.compiler.reset()
         forms["compiled"] = torch.compile(operator, dynamic=False)
     forwards = {name: functools.partial(form, *case.inputs, **case.options) for name, form in forms.items()}
     if case.operator in ("query_attention", "gather"):
@@ -112,6 +123,7 @@ def _row(
         work,
         sides,
         rounds=9,
+        replayed=True,
         floor=_floor(case, rows, backward),
         memory=memory,
         backend=backend,
@@ -120,7 +132,7 @@ def _row(
 
 
 @pytest.mark.parametrize(("large", "real"), [(True, False), (True, True), (False, False)])
-@pytest.mark.parametrize("variant", WORD_VARIANTS)
+@pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("backward", [True, False])
 def test_paper_shapes(compare, backward, variant, large, real):
     batch, rows, channels = PAPER_SHAPES[variant]
@@ -141,7 +153,7 @@ def test_paper_shapes(compare, backward, variant, large, real):
 
 
 @pytest.mark.parametrize("real", [False, True])
-@pytest.mark.parametrize("variant", WORD_VARIANTS)
+@pytest.mark.parametrize("variant", VARIANTS)
 def test_other_precision(compare, variant, real):
     batch, rows, channels = PAPER_SHAPES[variant]
     shape = (batch, 20, rows, channels)
@@ -149,7 +161,33 @@ def test_other_precision(compare, variant, real):
 
 
 @pytest.mark.parametrize("shape", OTHER_SHAPES, ids=str)
-@pytest.mark.parametrize("variant", WORD_VARIANTS)
+@pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("dtype", [MAIN_DTYPE, OTHER_DTYPE], ids=measure.dtype_name)
 def test_other_shapes(compare, dtype, variant, shape):
     _row(compare, "Other shapes, forward + backward", variant, shape, dtype=dtype, target=1)
+
+
+@pytest.mark.skipif(DEVICE.type != "cuda", reason="on a CPU, the modules' rows show these")
+@pytest.mark.parametrize("variant", [name for name in variants("triton") if name not in VARIANTS])
+def test_pointwise(compare, variant):
+    """The peers are the formula, eager and compiled."""
+    shape = variants()[variant].typical_shape
+    case = make_case(variant, **shape._asdict(), dtype=MAIN_DTYPE, device=DEVICE)
+    operator, grads = variants()[variant], case.random_grads()
+    torch.compiler.reset()
+    formulas = {"eager": operator.formula, "compiled": torch.compile(operator.formula, dynamic=False)}
+
+    def by_formula(name):
+        operator.formula = formulas[name]
+        try:
+            return case.run("torch", grads)
+        finally:
+            operator.formula = formulas["eager"]
+
+    sides = {"ours": lambda: case.run(None, grads)} | {
+        name: functools.partial(by_formula, name) for name in formulas
+    }
+    for side in sides.values():
+        measure.assert_agree(side(), sides["ours"](), MAIN_DTYPE)
+    work = f"{variant} B={shape.batch} N={shape.rows} C={shape.channels}"
+    compare(f"Pointwise operators, {measure.dtype_name(MAIN_DTYPE)}", work, sides, rounds=9, replayed=True)

@@ -7,8 +7,8 @@ import torch
 
 from benchmarks import measure
 from benchmarks.measure import DEVICE, MAIN_DTYPE
+from benchmarks.peers import compiled_peer, eager_peer
 from refseg_fast import devices, nn, ops
-from refseg_fast.reference import twin
 
 SCALE = 4 if DEVICE.type == "cuda" else 1
 
@@ -82,10 +82,9 @@ def test_module(compare, name):
             )
         return output, *torch.autograd.grad(output, leaves, grads[output.dtype])
 
-    forms = {"ours": (module,), "algebra": (module, "torch"), "eager": (twin(module),)}
+    forms = {"ours": (module,), "algebra": (module, "torch"), "eager": (eager_peer(module),)}
     if compiled:
-        torch._dynamo.reset()
-        forms["compiled"] = (torch.compile(twin(module), dynamic=False),)
+        forms["compiled"] = (compiled_peer(module),)
     sides = {side: functools.partial(run, *form) for side, form in forms.items()}
     expected = sides["eager"]()[:2]
     for side in sides.values():

@@ -1,104 +1,170 @@
-"""The paper presets, with random weights, against the eager reference that takes one image per expression."""
+"""Whole models with random weights, against the reference, which runs its backbone once for each image."""
 
+import contextlib
 import functools
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 from benchmarks import measure
 from benchmarks.measure import DEVICE, MAIN_DTYPE, OTHER_DTYPE
+from benchmarks.peers import compiled_peer, eager_peer
 from refseg_fast import devices, ops
-from refseg_fast.models import build_model, model_preset
-from refseg_fast.reference import twin
+from refseg_fast.graphs import Replayed
+from refseg_fast.inference.replay import RepeatedLogits
+from refseg_fast.models import Expressions, build_model, model_preset
+from refseg_fast.nn.branches import branching
 from refseg_fast.training.objective import build_optimizer, summed_loss
-from refseg_fast.training.resolve import resolve_config
+from refseg_fast.training.recipe import Recipe
 
 pytest.importorskip("timm")
 
-# Training or not, expressions per image, precision, and the targets for speed and for activation memory.
-ROWS = [
-    (False, 7, MAIN_DTYPE, 4, None),
-    (False, 1, MAIN_DTYPE, None, None),
-    (True, 7, MAIN_DTYPE, 3, 0.5),
-    (True, 1, MAIN_DTYPE, 1.3, 0.7),
-    (True, 1, OTHER_DTYPE, None, None),
-]
-
-
-@functools.lru_cache(1)
-def _model(name):
-    torch.manual_seed(0)
-    return build_model(model_preset(name, "paper"), 1000).to(DEVICE, memory_format=torch.channels_last)
-
-
-def _batch(name, training, per_image):
-    # At one expression per image, a training pass is as the recipe runs it: LSCM's batch is 1.
-    images = 1 if DEVICE.type == "cpu" else 4
-    if training and per_image == 1:
-        images = 1 if name == "lscm" else 8 if DEVICE.type == "cpu" else 32
-    side, mask = _model(name).config.image_size, measure.real_word_mask(images * per_image)
-    pictures = torch.randint(256, (images, side, side, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
-    tokens, parents = (
-        torch.randint(2, 1000, mask.shape) * mask,
-        (torch.arange(mask.shape[1]) - 1).repeat(len(mask), 1),
-    )
-    masks = torch.randint(2, (len(mask), side, side), dtype=torch.uint8) * 255
-    return [
-        t.to(DEVICE)
-        for t in (pictures, tokens, parents, torch.arange(images).repeat_interleave(per_image), masks)
+ON_GPU = DEVICE.type == "cuda"
+MODELS = ("vlt", "lscm")
+# Model, preset, images and expressions in a pass, passes, precision and target.
+if ON_GPU:
+    STEPS = [
+        ("vlt", "paper", 32, 32, 4, MAIN_DTYPE, 2),
+        ("lscm", "paper", 1, 1, 1, MAIN_DTYPE, 2),
+        *((name, "small", 12, 32, 1, MAIN_DTYPE, 3) for name in MODELS),
+        *((name, "paper", 4, 28, 1, MAIN_DTYPE, None) for name in MODELS),
+    ]
+else:
+    STEPS = [
+        *(("vlt", "paper", 8, 8, 1, dtype, None) for dtype in (MAIN_DTYPE, OTHER_DTYPE)),
+        *(("lscm", "paper", 1, 1, 1, dtype, None) for dtype in (MAIN_DTYPE, OTHER_DTYPE)),
+        *((name, "paper", 1, 7, 1, MAIN_DTYPE, None) for name in MODELS),
     ]
 
 
-@pytest.mark.parametrize(("training", "per_image", "dtype", "target", "memory_target"), ROWS, ids=str)
-@pytest.mark.parametrize("name", ["vlt", "lscm"])
-def test_model(compare, request, name, training, per_image, dtype, target, memory_target):
-    model, recipe = _model(name).train(training), resolve_config({"model": name, "preset": "paper"}).recipe
-    *inputs, masks = _batch(name, training, per_image)
+def _model(name, preset):
+    torch.manual_seed(0)
+    return build_model(model_preset(name, preset), 1000).to(DEVICE, memory_format=torch.channels_last)
+
+
+def _batch(model, images, expressions):
+    """Our inputs, which on a GPU are padded to the word limit; the peers', to the longest; and the masks."""
+    side, real = model.config.image_size, measure.real_word_mask(expressions)
+    pictures = torch.randint(256, (images, side, side, 3), dtype=torch.uint8).permute(0, 3, 1, 2)
+    tokens, parents = (
+        torch.randint(2, 1000, real.shape) * real,
+        torch.arange(real.shape[1]).repeat(expressions, 1) - 1,
+    )
+    image_index = torch.arange(expressions) * images // expressions
+    padding = (0, model.config.text.max_words - real.shape[1] if ON_GPU else 0)
+    ours = [pictures, F.pad(tokens, padding), F.pad(parents, padding, value=-1), image_index]
+    masks = torch.randint(2, (expressions, side, side), dtype=torch.uint8) * 255
+    return ours, [pictures, tokens, parents, *([] if images == expressions else [image_index])], masks
+
+
+def _on_device(tensors):
+    return [tensor.to(DEVICE) for tensor in tensors]
+
+
+def _wants_compiled(request, dtype):
+    return request.config.getoption("--compiled-models", False) and dtype == MAIN_DTYPE
+
+
+def _captured(function, work):
+    replayed = Replayed(function, DEVICE, work)
+
+    def call(*inputs):
+        result = replayed(*inputs)
+        assert not replayed.gave_up
+        return result
+
+    return call
+
+
+@pytest.mark.parametrize(("name", "preset", "images", "count", "passes", "dtype", "target"), STEPS, ids=str)
+def test_training_step(compare, request, name, preset, images, count, passes, dtype, target):
+    model = _model(name, preset).train()
+    recipe = Recipe(**model.preset(preset)["recipe"])
+    ours, theirs, masks = _batch(model, images, count)
+    ours, theirs, masks = _on_device(ours), _on_device(theirs), masks.to(DEVICE)
     optimizer = build_optimizer(model, recipe)
     for group in optimizer.param_groups:
         group["lr"] = 0  # The whole update is computed, and every side keeps the same weights.
 
-    def forward(form, backend=None):
-        with (
-            ops.use_backend(backend),
-            devices.autocast(DEVICE, measure.dtype_name(dtype)),
-            torch.set_grad_enabled(training),
-        ):
-            logits = form(*inputs)
-        return summed_loss(logits, masks, recipe) if training else logits
+    def loss_of(form, inputs, backend=None):
+        with ops.use_backend(backend), devices.autocast(DEVICE, measure.dtype_name(dtype)):
+            logits = form(*inputs, stride=recipe.loss_stride)
+        return summed_loss(logits, masks, recipe)
 
-    def finish(result):
-        if training:
-            result.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        return result.detach()
+    def step(form, inputs, backend=None):
+        optimizer.zero_grad()
+        for _ in range(passes):
+            with branching() if form is model else contextlib.nullcontext():
+                loss = loss_of(form, inputs, backend)
+                loss.backward()
+            loss = loss.detach()
+        if recipe.clip_norm:
+            torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.clip_norm)
+        for group in optimizer.param_groups:
+            group["capturable"] = ON_GPU and torch.cuda.is_current_stream_capturing()
+        optimizer.step()
+        return loss
 
-    forms = {"ours": (model,), "eager": (twin(model),)}
-    if per_image == 1 and dtype == MAIN_DTYPE:
-        forms["algebra"] = (model, "torch")
-    if target and request.config.getoption("--compiled-models", False):
-        torch._dynamo.reset()
-        forms["compiled"] = (torch.compile(twin(model), dynamic=False),)
-    results, memory = {}, {}
-    for side, form in forms.items():
-        result, memory[side] = measure.activation_bytes(functools.partial(forward, *form), model)
-        results[side] = finish(result)
-        # In training the sides' dropout differs, and their losses are compared.
-        measure.assert_agree([results[side]], [results["ours"]], torch.bfloat16 if training else dtype)
-    sides = {side: lambda form=form: finish(forward(*form)) for side, form in forms.items()}
-    work = f"{name.upper()} {'training step' if training else 'evaluation'}, {per_image} per image"
-    details = (
-        {"memory": [memory["ours"], memory["eager"]], "memory_target": memory_target} if training else {}
-    )
-    section = f"Paper models (MB of activations), {measure.dtype_name(dtype)}"
-    compare(
-        section,
-        f"{work}, E={len(masks)}",
-        sides,
-        rounds=3,
-        target=target,
-        against=["eager"],
-        headline=target and work,
-        **details,
-    )
+    forms = {"ours": (model, ours), "eager": (eager_peer(model), theirs)}
+    memory = [
+        measure.activation_bytes(functools.partial(loss_of, *form), model)[1] for form in forms.values()
+    ]
+    if dtype == MAIN_DTYPE and (target or images == count):
+        forms["algebra"] = (model, ours, "torch")
+    if _wants_compiled(request, dtype):
+        forms["compiled"] = (compiled_peer(model), theirs)
+    sides = {side: functools.partial(step, *form) for side, form in forms.items()}
+    if ON_GPU:
+        sides["ours, no graph"] = sides["ours"]
+        captured = {"ours": "ours", "algebra": "algebra", "graphed": "compiled" if target else None}
+        sides |= {side: _captured(sides[of], side) for side, of in captured.items() if of in sides}
+    expected = sides["eager"]()
+    for side in sides.values():
+        for _ in range(3 if ON_GPU else 1):
+            # The sides' dropout differs, so their losses agree only roughly.
+            measure.assert_agree([side()], [expected], torch.bfloat16)
+    work = f"{name.upper()} {preset} training step, {count * passes} expressions on {images * passes} images"
+    section = f"Models (MB of activations), {measure.dtype_name(dtype)}"
+    details = {"target": target, "against": ["eager", "compiled"], "headline": dtype == MAIN_DTYPE and work}
+    compare(section, work, sides, rounds=9 if ON_GPU else 3, memory=memory, **details)
+
+
+@pytest.mark.parametrize("count", [1] if ON_GPU else [1, 7])
+@pytest.mark.parametrize("name", MODELS)
+def test_one_photo(compare, request, monkeypatch, name, count):
+    """From a resized photo and tokens on the host, to logits on the host."""
+    # Our 1×1 convolutions get TF32 on a GPU, so the reference's linear layers must get it too.
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    model = _model(name, "paper").eval()
+    ours, theirs, _ = _batch(model, 1, count)
+
+    @torch.no_grad()
+    def predict(form, *inputs, backend=None):
+        with ops.use_backend(backend):
+            # At the stride of the model's own grid, nothing is upsampled.
+            return form(*_on_device(inputs), stride=model.config.head.stride // (4 if name == "vlt" else 1))[
+                :, 0
+            ]
+
+    sides = {
+        "ours": functools.partial(predict, model, *ours),
+        "algebra": functools.partial(predict, model, *ours, backend="torch"),
+        "eager": functools.partial(predict, eager_peer(model), *theirs),
+    }
+    if _wants_compiled(request, MAIN_DTYPE):
+        compiled = functools.partial(predict, compiled_peer(model))
+        sides["compiled"] = functools.partial(compiled, *theirs)
+        if ON_GPU:
+            sides["graphed"] = functools.partial(_captured(compiled, "graphed"), *theirs)
+    if ON_GPU:
+        sides["ours, no graph"] = sides["ours"]
+        sides["ours"] = functools.partial(RepeatedLogits(model), ours[0], Expressions(*ours[1:]))
+    sides = {side: lambda run=run: run().cpu() for side, run in sides.items()}
+    expected = sides["eager"]()
+    for side in sides.values():
+        for _ in range(3 if ON_GPU else 1):
+            measure.assert_agree([side()], [expected], torch.float32)
+    work = f"{name.upper()} paper, one photo and {count} phrase{'s' if count > 1 else ''}"
+    details = {"target": 3 if ON_GPU else None, "against": ["eager", "compiled"], "headline": work}
+    compare("Models in prediction, float32", work, sides, rounds=9 if ON_GPU else 5, **details)

@@ -5,6 +5,7 @@ import torch
 from PIL import Image
 
 from benchmarks import measure
+from benchmarks.peers import eager_peer
 from benchmarks.photos import photo
 from refseg_fast.data.batches import TrainingBatches
 from refseg_fast.data.image_files import read_image
@@ -12,7 +13,6 @@ from refseg_fast.data.images import place, square_image
 from refseg_fast.data.sampling import Group, MicroBatch
 from refseg_fast.inference.protocols import to_original
 from refseg_fast.models import build_model, model_preset
-from refseg_fast.reference import twin
 from refseg_fast.text import parsers
 from refseg_fast.text.tokenizer import Tokenizer
 from refseg_fast.text.vocabulary import WordVocabulary
@@ -79,7 +79,7 @@ def test_prediction(compare, tmp_path, name, phrases):
     vocabulary, config = WordVocabulary(texts[0].split()), model_preset(name, "small")
     tokenizer = Tokenizer(parsers.RULES, vocabulary, config.text.max_words)
     segmenter = Segmenter(Checkpoint(build_model(config, len(vocabulary)), tokenizer), measure.DEVICE)
-    reference = twin(segmenter.model)
+    reference = eager_peer(segmenter.model)
 
     @torch.no_grad()
     def eager():

@@ -40,14 +40,14 @@ class Replayed:
         self.function, self.device, self.work = function, device, work
         self.graphs: dict[Any, _Graph] = {}
         self._calls: collections.Counter[Any] = collections.Counter()
-        self._gave_up = False
+        self.gave_up = False
 
     def is_captured(self, inputs: Sequence[Tensor]) -> bool:
         return _shapes(inputs) in self.graphs
 
     def __call__(self, *inputs: Tensor) -> Tensor:
         shapes = _shapes(inputs)
-        if shapes not in self.graphs and len(self.graphs) < MOST_SHAPES and not self._gave_up:
+        if shapes not in self.graphs and len(self.graphs) < MOST_SHAPES and not self.gave_up:
             self._calls[shapes] += 1
             if self._calls[shapes] > 1:
                 self._try_capture(shapes, inputs)
@@ -68,7 +68,7 @@ class Replayed:
         except Exception as error:
             cause = " ".join(str(error.__context__ or error).split())[:160]
         self.graphs.clear()
-        self._gave_up = True
+        self.gave_up = True
         torch.cuda.empty_cache()
         say(f"note: {self.work} runs without CUDA graphs, and so slower: {cause}")
 

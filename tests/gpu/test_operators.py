@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from refseg_fast import ops
-from refseg_fast.ops.cases import make_case, relative_error
+from refseg_fast.ops.cases import make_case, relative_error, trial_case, variants
 from tests.variants import WORD_VARIANTS
 
 each_variant = pytest.mark.parametrize("variant", WORD_VARIANTS)
@@ -47,6 +47,17 @@ def test_the_papers_sizes(variant, gpu_backend, dtype, batch):
     )
     case = make_case(variant, batch=batch, words=20, **sizes, word_mask=mask, dtype=dtype, device="cuda")
     assert relative_error(case, gpu_backend) <= 1
+
+
+@pytest.mark.parametrize("variant", [name for name in variants("triton") if name not in WORD_VARIANTS])
+@pytest.mark.parametrize("batch", [1, 5])
+def test_the_other_kernels_at_the_papers_sizes(variant, batch):
+    skip_unless_supported(torch.bfloat16)
+    shape = variants()[variant].typical_shape._replace(batch=batch)
+    assert (
+        relative_error(make_case(variant, **shape._asdict(), dtype=torch.bfloat16, device="cuda"), "triton")
+        <= 1
+    )
 
 
 @each_variant
@@ -122,7 +133,7 @@ def test_tensors_past_two_to_the_31_elements(variant, gpu_backend):
         torch.testing.assert_close(ours[-2:], theirs, rtol=0, atol=0.01 * theirs.abs().max().item())
 
 
-@each_variant
-def test_the_default_is_a_kernel(variant, gpu_backend):
-    case = sample_case(variant)
+@pytest.mark.parametrize("variant", variants("triton"))
+def test_the_default_is_a_kernel(variant):
+    case = trial_case(variant, torch.float16, "cuda")
     assert ops.backend_for(case.operator, *case.inputs) in ("cuda", "triton")

@@ -31,15 +31,17 @@ def _frozen_norm(
     row = rows_from(tl.program_id(0) // blocks * plan.rows, plan)
     channel, exists = columns(tl.program_id(0) % blocks, channels, plan)
     offsets, live = row * channels + channel, (row < rows) & exists
-    values = read(data + offsets, live) - read(mean + channel, exists)
+    values = read(data + offsets, live)
+    if shortcut is not None:
+        added = read(shortcut + offsets, live)
     scale = read(weight + channel, exists) * tl.rsqrt(read(variance + channel, exists) + eps)
-    values = values * scale + read(bias + channel, exists)
+    values = (values - read(mean + channel, exists)) * scale + read(bias + channel, exists)
     if shortcut is None:
         values = leaky(values, slope)
     elif shortcut_last:
-        values = leaky(values, slope) + read(shortcut + offsets, live)
+        values = leaky(values, slope) + added
     else:
-        values = leaky(values + read(shortcut + offsets, live), slope)
+        values = leaky(values + added, slope)
     tl.store(result + offsets, values, live)
 
 

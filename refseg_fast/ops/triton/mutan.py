@@ -94,10 +94,8 @@ def _mutan_backward(
     """One tile of one image: its gradient, and its share of each of its expressions'."""
     blocks, tiles = (channels + plan.channels - 1) // plan.channels, (pixels + plan.rows - 1) // plan.rows
     image, tile = (tl.program_id(0) // blocks // tiles).to(tl.int64), tl.program_id(0) // blocks % tiles
-    pixel, (channel, exists) = (
-        rows_from(tile * plan.rows, plan),
-        columns(tl.program_id(0) % blocks, channels, plan),
-    )
+    pixel = rows_from(tile * plan.rows, plan)
+    channel, exists = columns(tl.program_id(0) % blocks, channels, plan)
     offsets, live = (image * pixels + pixel) * heads * channels + channel, (pixel < pixels) & exists
     seen, grad_seen = (), ()
     for head in tl.static_range(heads):

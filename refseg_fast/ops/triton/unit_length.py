@@ -23,7 +23,8 @@ def _unit_length(
     extra: tl.constexpr,
     plan: tl.constexpr,
 ) -> None:
-    row, (channel, exists) = rows_from(tl.program_id(0) * plan.rows, plan), columns(0, channels, plan)
+    row = rows_from(tl.program_id(0) * plan.rows, plan)
+    channel, exists = columns(0, channels, plan)
     values = read(data + row * channels + channel, (row < rows) & exists)
     values *= inverse_norm(tl.sum(values * values, 1, keep_dims=True)) * length
     starts = result + row * (channels + extra)
@@ -45,7 +46,8 @@ def _unit_length_backward(
     extra: tl.constexpr,
     plan: tl.constexpr,
 ) -> None:
-    row, (channel, exists) = rows_from(tl.program_id(0) * plan.rows, plan), columns(0, channels, plan)
+    row = rows_from(tl.program_id(0) * plan.rows, plan)
+    channel, exists = columns(0, channels, plan)
     live = (row < rows) & exists
     values = read(data + row * channels + channel, live)
     gradient = read(grad + row * (channels + extra) + channel, live)

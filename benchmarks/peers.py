@@ -1,0 +1,34 @@
+"""The reference as a competent user would run it."""
+
+import torch
+import torch.nn.functional as F
+
+from benchmarks.measure import DEVICE
+from refseg_fast.reference import twin
+
+# From this many rows on, a linear layer runs as the 1×1 convolution that it stands for.
+MANY_ROWS = 256
+
+
+class PixelLinear(torch.nn.Linear):
+    """On AMD processors, oneDNN's convolution is twice as fast as `linear`."""
+
+    def forward(self, rows):
+        if rows.dim() < 3 or rows.shape[:-1].numel() < MANY_ROWS:
+            return super().forward(rows)
+        image = rows.flatten(1, -2)[:, :, None].permute(0, 3, 1, 2)
+        convolved = F.conv2d(image, self.weight[:, :, None, None], self.bias)
+        return convolved.permute(0, 2, 3, 1).reshape(*rows.shape[:-1], -1)
+
+
+def eager_peer(module):
+    peer = twin(module)
+    for layer in peer.modules():
+        if type(layer) is torch.nn.Linear and DEVICE.type == "cpu":
+            layer.__class__ = PixelLinear
+    return peer
+
+
+def compiled_peer(module):
+    torch.compiler.reset()
+    return torch.compile(eager_peer(module), dynamic=False)
