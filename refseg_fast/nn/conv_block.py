@@ -60,10 +60,12 @@ class ConvBlock(nn.Sequential):
 
 
 def has_norm_kernel(norm: nn.Module, image: Tensor) -> bool:
-    """Without one, torch's own layers are faster than the formula. An image in planes would need copying."""
-    operator = "batch_norm" if norm.training else "frozen_norm"
-    channels_last = image.dim() == 4 and image.is_contiguous(memory_format=torch.channels_last)
-    return channels_last and ops.backend_for(operator, as_rows(image)) != "torch"
+    """Without one, torch's own layers are faster than the formula."""
+    # An image in planes is copied to channels last. Only on a GPU do the later convolutions win that back.
+    fits = image.dim() == 4 and (image.is_cuda or image.is_contiguous(memory_format=torch.channels_last))
+    return (
+        fits and ops.backend_for("batch_norm" if norm.training else "frozen_norm", as_rows(image)) != "torch"
+    )
 
 
 def frozen_norm(

@@ -125,7 +125,8 @@ def _entry(operator: str, dtype: torch.dtype, subject: str) -> str:
 
 def record_file(device: torch.device) -> Path:
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "refseg_fast"
-    card = torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    # Fake tensors, as in an export, may name a card that is not there.
+    card = torch.cuda.get_device_name(device) if device.type == "cuda" and torch.cuda.is_available() else ""
     digest = hashlib.sha256(f"{card} {_versions()}".encode()).hexdigest()[:24]
     return Path(os.environ.get("REFSEG_FAST_CACHE") or home) / f"kernels-{digest}.json"
 
