@@ -12,6 +12,7 @@ import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
@@ -21,6 +22,7 @@ DEPENDENCIES = [
     "torch>=2.11",
     "torchvision",
     "accelerate>=1.0",
+    "filelock>=4.0",
     "huggingface_hub",
     "jsonargparse[signatures]>=5.0",
     "matplotlib>=3.8",
@@ -34,7 +36,7 @@ DEPENDENCIES = [
     "scipy",
     "spacy>=3.8,<4",
     "tensorboard",
-    "timm>=1.0.15",
+    "timm>=1.0.22",
 ]
 
 # Top-level names: in a checkout, the source folder `refseg_fast/` hides the installed package.
@@ -47,8 +49,8 @@ LIBRARIES = [
 
 def installed_torch_pin() -> list[str]:
     """Left alone, pip would add the newest torchvision, and replace the user's torch to suit it."""
-    # Only for pip, which builds where it installs. A wheel from `python -m build` stays good for every torch.
-    if "PIP_BUILD_TRACKER" not in os.environ:
+    # Only in what pip asks for before it resolves. Every wheel stays good for every torch.
+    if "PIP_BUILD_TRACKER" not in os.environ or "dist_info" not in sys.argv:
         return []
     # Not sys.path, which is the build environment's.
     folders = [sysconfig.get_path("platlib")]
@@ -97,8 +99,15 @@ class CMakeBuild(build_ext):
                 shutil.copy(source, target)
 
 
+class UnpinnedWheel(bdist_wheel):
+    def run(self) -> None:
+        # It would copy the metadata that pip resolved with, and the pin in it.
+        self.dist_info_dir = None
+        super().run()
+
+
 setup(
     ext_modules=[] if os.environ.get("REFSEG_FAST_NO_NATIVE") == "1" else LIBRARIES,
     install_requires=DEPENDENCIES + installed_torch_pin(),
-    cmdclass={"build_ext": CMakeBuild},
+    cmdclass={"build_ext": CMakeBuild, "bdist_wheel": UnpinnedWheel},
 )

@@ -1,7 +1,9 @@
 """A model on disk: one safetensors file with all that is needed to run it. Reading one runs no code."""
 
 import contextlib
+import hashlib
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,11 +19,17 @@ from refseg_fast.errors import InputError
 from refseg_fast.files import write_atomically
 from refseg_fast.models import ModelConfig, SegmentationModel, build_model
 from refseg_fast.models.registry import ModelChoice, stored_model
+from refseg_fast.settings import Settings, merged, user_path
 from refseg_fast.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.safetensors"
+LAST_FILE = "last.safetensors"
+FILE_SETTINGS = [("backbone", "weights"), ("text", "vectors")]
+FROM_A_FILE = "file:"
+"""With the file's name, it stands in a checkpoint for a path on the machine that trained it."""
 _KEY = "refseg_fast"
+_PARTS = {"config": dict, "vocabulary": list, "parser": str, "training": dict}
 
 
 @dataclass
@@ -32,6 +40,22 @@ class Checkpoint:
     """Their keys, so that evaluation can report images that the model has seen."""
     training: dict[str, Any] = field(default_factory=dict)
     """How it was trained: preset, dataset, partition, seed and step."""
+
+    def digest(self) -> bytes:
+        """The same for the same model, wherever its file lies."""
+        digest = hashlib.sha256(json.dumps([self.model.config.settings(), self.tokenizer.stored()]).encode())
+        for tensor in self.model.state_dict().values():
+            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy())
+        return digest.digest()
+
+
+def without_local_paths(settings: Settings) -> Settings:
+    """A checkpoint holds what was read from these files, and is given to others."""
+    for section, key in FILE_SETTINGS:
+        source = settings[section][key]
+        if not re.fullmatch(rf"random|pretrained|glove|spacy:\w+|{FROM_A_FILE}[^/]*", source):
+            settings = merged(settings, {section: {key: FROM_A_FILE + Path(source).name}})
+    return settings
 
 
 def save_checkpoint(
@@ -45,7 +69,7 @@ def save_checkpoint(
     everything |= {"training_images": torch.from_numpy(checkpoint.training_images)} | (tensors or {})
     description = {
         "format": FORMAT_VERSION,
-        "config": checkpoint.model.config.settings(),
+        "config": without_local_paths(checkpoint.model.config.settings()),
         **checkpoint.tokenizer.stored(),
         "training": checkpoint.training,
         "state": state,
@@ -58,8 +82,14 @@ def save_checkpoint(
 
 
 def model_file(path: str | Path) -> Path:
-    file = Path(path) / MODEL_FILE if Path(path).is_dir() else Path(path)
+    given = user_path(path, "a checkpoint")
+    file = given / MODEL_FILE if given.is_dir() else given
     if not file.is_file():
+        if (given / LAST_FILE).is_file():
+            raise InputError(
+                f"{given} has no {MODEL_FILE} until its first validation: "
+                f"resume it, or give {given / LAST_FILE}"
+            )
         raise InputError(f"no checkpoint at {file}: give a run folder or its {MODEL_FILE}")
     return file
 
@@ -74,7 +104,7 @@ def read_description(path: str | Path) -> dict[str, Any]:
         raise InputError(
             f"{file} is cut short, or not a safetensors file: copy the run's {MODEL_FILE} again"
         ) from None
-    except (KeyError, TypeError, ValueError):
+    except (KeyError, TypeError, ValueError, OverflowError, RecursionError):
         raise InputError(
             f"{file} was not written by refseg_fast: give a run folder or its {MODEL_FILE}"
         ) from None
@@ -82,7 +112,20 @@ def read_description(path: str | Path) -> dict[str, Any]:
         raise InputError(
             f"{file} has format {version}, and this version reads up to {FORMAT_VERSION}: upgrade refseg_fast"
         )
+    for name, kind in _PARTS.items():
+        _part(file, description, name, kind)
     return description
+
+
+def read_state(path: str | Path, name: str) -> Settings:
+    """One section of what a training run added to the checkpoint."""
+    return _part(path, _part(path, read_description(path), "state", dict), name, dict)
+
+
+def _part(path: str | Path, stored: Settings, name: str, kind: type) -> Any:
+    if not isinstance(stored.get(name), kind):
+        raise InputError(f"{path} is damaged, as it has no {name}: copy the run's file again")
+    return stored[name]
 
 
 def read_model_config(path: str | Path, model: ModelChoice | None = None) -> ModelConfig:

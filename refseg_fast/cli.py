@@ -55,4 +55,5 @@ def run(main: Callable[[], int | None], *, memory_remedy: str) -> NoReturn:
         if isinstance(error, RuntimeError) and not any(sign in str(error) for sign in out_of_memory):
             raise
         message = f"out of memory: {memory_remedy}"
-    sys.exit(f"error: {printable(message)}")
+    one_line = printable(message).replace("\n", "\\n")
+    sys.exit(f"error: {one_line}")

@@ -1,6 +1,7 @@
 """Where, and in what precision, a model runs."""
 
 import os
+from datetime import timedelta
 from pathlib import Path
 
 import torch
@@ -9,6 +10,9 @@ from refseg_fast.errors import InputError
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 DRIVER_FILES = (Path("/dev/nvidiactl"), Path("/usr/lib/wsl/lib/nvidia-smi"))
+
+# One process may prepare data and download for hours while the others wait. A launcher ends them if it dies.
+WAIT_FOR_OTHERS = timedelta(days=1)
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 

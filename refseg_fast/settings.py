@@ -5,6 +5,7 @@ import math
 import os
 import types
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from refseg_fast.errors import InputError
@@ -28,7 +29,7 @@ def flattened(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
         if isinstance(value, dict):
             yield from flattened(value, f"{prefix}{name}.")
         else:
-            yield prefix + name, value
+            yield f"{prefix}{name}", value
 
 
 def take_settings(cls: Any, settings: Settings) -> Settings:
@@ -53,6 +54,11 @@ def from_settings(cls: type[_Section], settings: Any, prefix: str = "") -> _Sect
             value = tuple(value)
         elif isinstance(value, os.PathLike) and _has_type("", hint):
             value = os.fspath(value)
+        elif (value is None and not _has_type(None, hint)) or (
+            value == "" and getattr(cls, name, None) != ""
+        ):
+            # An empty text comes from a shell variable that is not set, and must not pass for "not given".
+            raise InputError(f"{prefix}{name} is empty: give it a value, or leave it out")
         elif not _has_type(value, hint):
             expected = hint.__name__ if isinstance(hint, type) else str(hint).replace("typing.", "")
             if get_origin(hint) is Literal:
@@ -70,6 +76,13 @@ def _has_type(value: Any, hint: Any) -> bool:
     if hint in (int, float):
         return isinstance(value, int | hint) and not isinstance(value, bool)
     return isinstance(value, hint) if hint in (bool, str, types.NoneType) else True
+
+
+def user_path(written: Any, name: str) -> Path:
+    """With `~` as a shell reads it. `name` is the setting's, for a message."""
+    if not isinstance(written, str | os.PathLike) or written == "" or "\0" in str(written):
+        raise InputError(f"{name} must be a path, not {written!r}")
+    return Path(os.path.expanduser(written))  # noqa: PTH111 - Path's own fails on a name such as ~old.jpg
 
 
 def require_at_least(least: int, section: object, prefix: str, *names: str) -> None:

@@ -26,7 +26,7 @@ def parse_config(argv):
     from refseg_fast.commands.train_flags import parse_settings
     from refseg_fast.training.resolve import resolve_config
 
-    return resolve_config(parse_settings([*map(str, argv)]))
+    return resolve_config(*parse_settings([*map(str, argv)]))
 
 
 def start(*arguments, **options):

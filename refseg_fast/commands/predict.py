@@ -1,9 +1,11 @@
 """python -m refseg_fast.predict"""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from refseg_fast import cli
+from refseg_fast.errors import InputError
 from refseg_fast.terminal import printable
 
 
@@ -16,10 +18,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     add = parser.add_argument
     add("checkpoint", help="a run folder or its model.safetensors")
-    add("image", type=Path, help="an image, or a folder of them")
-    add("text", nargs="+", help='one or more phrases, each in quotes: "dog on the left"')
+    add("image", help="one or more images, or folders of them")
+    add("text", nargs="*", help='one or more phrases, each in quotes: "dog on the left"')
     add("--model", metavar="CLASS", help=cli.MODEL_HELP)
-    add("--out", metavar="DIR", type=Path, default=Path("predictions"), help="(default: predictions)")
+    add("--out", metavar="DIR", default="predictions", help="(default: predictions)")
     add("--rle", action="store_true", help="also write each mask as COCO run-length JSON")
     add("--explain", action="store_true", help="also draw what the model attended to")
     add(
@@ -32,13 +34,39 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
     arguments = parser.parse_intermixed_args(argv)
 
-    from refseg_fast.inference.prediction_files import write_predictions
+    from refseg_fast.inference.prediction_files import is_named_as_image, write_predictions
     from refseg_fast.inference.segmenter import load
 
+    if is_named_as_image(arguments.checkpoint) and not Path(arguments.checkpoint).is_dir():
+        raise InputError(
+            f"{arguments.checkpoint} is an image, but the first argument is a model: "
+            "give a run folder, then the images, then the phrases"
+        )
+    images, texts = _images_and_texts(arguments.image, arguments.text, is_named_as_image)
+    if not texts:
+        raise InputError('there is no phrase: after the images, say what to segment, as in "dog on the left"')
     segmenter = load(arguments.checkpoint, arguments.device, model=arguments.model)
     options = {name: getattr(arguments, name) for name in ("out", "rle", "explain", "point")}
-    written = write_predictions(segmenter, arguments.image, arguments.text, **options, on_mask=_print_path)
+    written = write_predictions(segmenter, images, texts, **options, on_mask=_print_path)
     return 1 if written.broken_images else 0
+
+
+def _images_and_texts(
+    first: str, rest: list[str], is_image: Callable[[str], bool]
+) -> tuple[list[str], list[str]]:
+    """A plain word stays a phrase though a file has its name, unless it stands among folders."""
+    images = [first]
+    texts: list[str] = []
+    for number, word in enumerate(rest, 1):
+        before_phrases = not texts and number < len(rest)
+        # Path's own methods fail on a long phrase.
+        if os.path.exists(word):  # noqa: PTH110
+            among_folders = before_phrases and Path(word).is_dir() and Path(first).is_dir()
+            is_source = is_image(word) or "/" in word or among_folders or (before_phrases and "." in word)
+        else:
+            is_source = is_image(word) and before_phrases
+        (images if is_source else texts).append(word)
+    return images, texts
 
 
 def _print_path(mask: Path) -> None:

@@ -4,6 +4,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from refseg_fast.commands.train_flags import format_help, parse_settings
 from refseg_fast.models.registry import MODELS
@@ -17,12 +18,12 @@ HELP = ("-h", "--help")
 def main(argv: Sequence[str] | None = None) -> int:
     """Returns the exit code: 0, or 128 plus the signal that stopped the run."""
     argv = sys.argv[1:] if argv is None else argv
-    settings = parse_settings([word for word in argv if word not in HELP])
-    print_config = settings.pop("print_config", False)
+    *files, flags = parse_settings([word for word in argv if word not in HELP])
+    print_config = flags.pop("print_config", False)
     if any(word in HELP for word in argv):
-        print(format_help(resolve_config(settings | {"resume": False})), end="")
+        print(format_help(resolve_config(*files, flags | {"resume": False})), end="")
         return 0
-    config = resolve_config(settings)
+    config = resolve_config(*files, flags)
     if print_config:
         print(config.yaml(), end="")
         return 0
@@ -30,17 +31,26 @@ def main(argv: Sequence[str] | None = None) -> int:
     from refseg_fast.training.run import run_training
 
     result = run_training(config)
-    own_model = [] if config.model.model in MODELS else ["--model", settings["model"]]
+    own_model = [] if config.model.model in MODELS else ["--model", flags["model"]]
     if result.stopped_by:
-        resume = _command("train", "--resume", "--out", str(result.folder), *own_model)
+        resume = _command("train", "--resume", "--out", _argument(result.folder), *own_model)
         say(f"Saved step {result.step:,}. Continue with:\n  {resume}")
         return 128 + result.stopped_by
     if result.scores and result.example:
         image, phrase = result.example
-        predict = _command("predict", str(result.folder), str(image), phrase.lstrip("-"), *own_model)
+        predict = _command(
+            "predict", _argument(result.folder), _argument(image), phrase.lstrip("-"), *own_model
+        )
         print(f"Best, at step {result.scores['step']:,}: {describe(result.scores)}")
+        if config.run.init and result.scores["step"] == 0:
+            say("Fine-tuning did not beat its start, which is kept. Try a lower --recipe.learning_rate")
         print(printable(f"Try it:\n  {predict}"))
     return 0
+
+
+def _argument(path: Path) -> str:
+    """In a form that cannot be taken for a flag."""
+    return f"./{path}" if str(path).startswith("-") else str(path)
 
 
 def _command(name: str, *arguments: str) -> str:

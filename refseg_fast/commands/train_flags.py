@@ -2,16 +2,13 @@
 
 import contextlib
 import dataclasses
-import itertools
-import os
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import jsonargparse
-import yaml
 
 from refseg_fast import cli
+from refseg_fast.commands.config_files import read_config_file
 from refseg_fast.data.datasets import DataConfig
 from refseg_fast.encoders import BackboneConfig, TextConfig
 from refseg_fast.errors import InputError
@@ -23,40 +20,29 @@ from refseg_fast.training.recipe import Recipe
 
 USAGE = "%(prog)s [--model vlt|lscm|CLASS] [--preset tiny|small|paper] [--data PATH] [--out DIR] [options]"
 SWITCHES = ("--resume", "--compile", "--skip_broken", "--print_config")
-# A run's config.yaml holds whole sections, and 0.1.0's holds both, whichever model it trained.
-WHOLE_SECTIONS = {
-    "vlt": "channels stride num_queries queries balance attention layers heads feed_forward dropout maps",
-    "lscm": "channels out_channels stride levels fusion context graph_layers alpha output_features",
-}
 
 
-def parse_settings(argv: Sequence[str]) -> Settings:
-    """Only what the user set: flags over files, and a later file over an earlier one."""
+def parse_settings(argv: Sequence[str]) -> list[Settings]:
+    """Only what the user set: each file's settings in turn, and then the flags'."""
     # The model decides which other flags exist.
     first = cli.Parser(add_help=False, allow_abbrev=False)
     first.add_argument("--config", action="append", default=[])
     first.add_argument("--model")
     known, flags = first.parse_known_args(argv)
-    files = [_read_file(name) for name in known.config]
-    model = known.model or merged({}, *files).get("model")
-    architecture = find_model(model) if model else None
-    parser = _parser(architecture, {})
+    files = [read_config_file(name) for name in known.config]
+    model = merged({}, *files).get("model") if known.model is None else known.model
+    parser = _parser(None if model is None else find_model(model), {})
     # A switch needs no value.
     flags = [
-        f"{word}=true" if word in SWITCHES and following not in ("true", "false") else word
-        for word, following in zip(flags, [*flags[1:], None], strict=False)
+        f"{word}=true" if word in SWITCHES and following.startswith("-") else word
+        for word, following in zip(flags, [*flags[1:], "-"], strict=False)
     ]
-    for file, (section, names) in itertools.product(files, WHOLE_SECTIONS.items()):
-        is_whole = isinstance(file.get(section), dict) and set(names.split()) <= file[section].keys()
-        if is_whole and architecture and architecture.section != section:
-            del file[section]
     try:
-        layers = [parser.parse_object(file, defaults=False) for file in files]
-        layers.append(parser.parse_args(flags, defaults=False))
+        parsed = [parser.parse_object(file, defaults=False) for file in files]
+        parsed.append(parser.parse_args(flags, defaults=False))
     except jsonargparse.ArgumentError as error:
         raise InputError(f"{' '.join(str(error).split())[:300]} (see --help)") from None
-    given = merged({}, *(layer.clone(with_meta=False).as_dict() for layer in layers))
-    return given | {"model": model} if model else given
+    return [layer.clone(with_meta=False).as_dict() | {"model": model} for layer in parsed]
 
 
 def format_help(config: TrainConfig) -> str:
@@ -91,17 +77,3 @@ def _parser(architecture: type[SegmentationModel] | None, defaults: Settings) ->
         if dataclasses.fields(section):
             parser.add_class_arguments(section, name, default=defaults.get(name))
     return parser
-
-
-def _read_file(name: str) -> Settings:
-    """`name` may also be the YAML itself."""
-    is_yaml = ":" in name and not os.path.exists(name)  # noqa: PTH110 - Path.exists fails on a long text
-    try:
-        text = name if is_yaml else Path(name).expanduser().read_text(encoding="utf-8-sig")
-        settings = jsonargparse.get_loader("yaml")(text) or {}
-    except (OSError, UnicodeDecodeError, yaml.YAMLError) as error:
-        cause = " ".join(str(error).split())[:200]
-        raise InputError(f"cannot read --config {name} ({cause}): give a YAML file in UTF-8") from None
-    if not isinstance(settings, dict):
-        raise InputError(f"--config {name} holds no settings: write one `name: value` a line")
-    return settings

@@ -17,7 +17,9 @@ from refseg_fast.errors import InputError
 from refseg_fast.files import write_atomically, write_png
 from refseg_fast.inference.explain import draw_explanation
 from refseg_fast.inference.segmenter import Segmenter
+from refseg_fast.models.vlt.model import VLT
 from refseg_fast.pictures.overlay import overlay
+from refseg_fast.settings import user_path
 from refseg_fast.terminal import say
 from refseg_fast.text.parsers import clean_text
 from refseg_fast.text.tokenizer import Phrase
@@ -32,7 +34,7 @@ class WrittenFiles(NamedTuple):
 
 def write_predictions(
     segmenter: Segmenter,
-    source: str | Path,
+    sources: str | Path | Sequence[str | Path],
     texts: str | Sequence[str],
     out: str | Path,
     *,
@@ -41,26 +43,34 @@ def write_predictions(
     point: Sequence[int] | None = None,
     on_mask: Callable[[Path], None] | None = None,
 ) -> WrittenFiles:
-    """For an image or a folder. In a folder, a broken image is named, and the others are still done."""
-    source, out, written = Path(source), Path(out), WrittenFiles([], [])
+    """For images and folders. Among several images, a broken one is named, and the others are still done."""
+    if point and not (explain and isinstance(segmenter.model, VLT)):
+        raise InputError("--point is for --explain with VLT, and does nothing otherwise: leave it out")
+    given = [
+        user_path(each, "an image") for each in ([sources] if isinstance(sources, str | Path) else sources)
+    ]
+    out, written, model = user_path(out, "--out"), WrittenFiles([], []), segmenter.checkpoint.digest()
     phrases = segmenter.read(texts)
     for phrase in phrases:
         for note in phrase.notes:
             say(f"note: {note}")
-    paths = _images_in(source) if source.is_dir() else [source]
+    paths = list(
+        dict.fromkeys(path for each in given for path in (_images_in(each) if each.is_dir() else [each]))
+    )
     for path in paths:
         try:
             image = read_image(path)
         except InputError as error:
-            if not source.is_dir():
+            if given == [path]:
                 raise
             say(f"error: {error}")
             written.broken_images.append(path)
             continue
+        origin = hashlib.sha256(image.tobytes()).digest() + model + os.fsencode(path.resolve())
         out.mkdir(parents=True, exist_ok=True)
         prediction = segmenter.segment(image, phrases)
         for index, phrase in enumerate(phrases):
-            mask, stem = prediction.mask(index), _stem(path, phrase)
+            mask, stem = prediction.mask(index), _stem(path, phrase, origin)
             write_png(out / f"{stem}.mask.png", Image.fromarray(mask.astype(np.uint8) * 255))
             write_png(out / f"{stem}.overlay.png", overlay(image, mask))
             if rle:
@@ -68,7 +78,8 @@ def write_predictions(
                 entry = {"image": str(path), "text": phrase.text, "segmentation": segmentation}
                 write_atomically(out / f"{stem}.rle.json", json.dumps(entry) + "\n")
             if explain:
-                draw_explanation(out / f"{stem}.explain.png", segmenter, image, phrase, point)
+                from_point = f".{point[0]}-{point[1]}" if point else ""
+                draw_explanation(out / f"{stem}{from_point}.explain.png", segmenter, image, phrase, point)
             written.masks.append(out / f"{stem}.mask.png")
             if on_mask:
                 on_mask(written.masks[-1])
@@ -77,14 +88,17 @@ def write_predictions(
     return written
 
 
+def is_named_as_image(path: str | Path) -> bool:
+    return Image.registered_extensions().get(Path(path).suffix.lower()) in FORMATS
+
+
 def _images_in(folder: Path) -> list[Path]:
-    endings = {ending for ending, name in Image.registered_extensions().items() if name in FORMATS}
     files = [
         p
         for p in sorted(folder.iterdir())
         if p.is_file() and p.name[0] != "." and not p.name.endswith(OUR_ENDINGS)
     ]
-    images = [path for path in files if path.suffix.lower() in endings]
+    images = [path for path in files if is_named_as_image(path)]
     if not images:
         raise InputError(f"{folder} holds no image of {', '.join(FORMATS)}: sub-folders are not searched")
     if others := sorted(set(files) - set(images)):
@@ -92,10 +106,10 @@ def _images_in(folder: Path) -> list[Path]:
     return images
 
 
-def _stem(image: Path, phrase: Phrase) -> str:
-    """Readable, short and free of path syntax. The digest keeps other images' and phrases' files apart."""
+def _stem(image: Path, phrase: Phrase, origin: bytes) -> str:
+    """Readable, short and free of path syntax. The digest keeps models, images and phrases apart."""
     text = clean_text(phrase.text)
-    digest = hashlib.sha256(os.fsencode(image.resolve()) + b"\0" + text.encode()).hexdigest()[:8]
+    digest = hashlib.sha256(origin + b"\0" + text.encode()).hexdigest()[:8]
     parts = (
         "-".join(re.findall(r"\w+", part)).encode()[:80].decode(errors="ignore")
         for part in (image.stem, text)

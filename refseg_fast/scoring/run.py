@@ -117,7 +117,7 @@ def _process_device(name: str) -> Iterator[torch.device]:
         return
     from accelerate import PartialState
 
-    processes = PartialState(cpu=device.type == "cpu")
+    processes = PartialState(cpu=device.type == "cpu", timeout=devices.WAIT_FOR_OTHERS)
     yield processes.device
     processes.destroy_process_group()
 

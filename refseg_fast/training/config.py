@@ -9,7 +9,7 @@ from refseg_fast.data.datasets import DataConfig
 from refseg_fast.errors import InputError
 from refseg_fast.models import ModelConfig, SegmentationModel
 from refseg_fast.models.registry import MODELS
-from refseg_fast.settings import Settings, from_settings, require_at_least, take_settings
+from refseg_fast.settings import Settings, from_settings, require_at_least, take_settings, user_path
 from refseg_fast.training.recipe import Recipe
 
 # What may differ when a run resumes.
@@ -37,7 +37,7 @@ class RunConfig:
         max_steps: Stops at this step. A run stopped early can be resumed with a larger number.
         seed: For the first weights, the order of the data, augmentation and dropout.
         resume: Continues the run in --out, or the latest one under runs/.
-        init: A checkpoint to fine-tune. It sets the model, and new words join its vocabulary.
+        init: A checkpoint to fine-tune. It sets the model, and its score is the one to beat.
         train_split: The split to learn from.
         val_split: The split that picks the best weights.
         device: auto, cpu, cuda or cuda:N.
@@ -67,7 +67,10 @@ class RunConfig:
     def __post_init__(self) -> None:
         require_at_least(1, self, "", "epochs", "max_steps", "accumulate")
         require_at_least(0, self, "", "seed", "workers")
-        if self.save_minutes < 0:
+        if self.seed >= 2**64:
+            raise InputError(f"seed must be below 2^64, not {self.seed}")
+        self.out = self.out and str(user_path(self.out, "out"))
+        if not self.save_minutes >= 0:
             raise InputError(f"save_minutes must be at least 0, not {self.save_minutes}")
 
 
@@ -80,6 +83,10 @@ class TrainConfig:
     model: ModelConfig
     recipe: Recipe
 
+    def __post_init__(self) -> None:
+        if self.recipe.loss_stride > self.model.image_size:
+            raise InputError(f"recipe.loss_stride must be at most image_size ({self.model.image_size})")
+
     @classmethod
     def from_settings(cls, architecture: type[SegmentationModel], settings: Settings) -> "TrainConfig":
         settings = dict(settings)
@@ -89,7 +96,7 @@ class TrainConfig:
             ModelConfig.from_settings(architecture, settings),
             from_settings(Recipe, settings.get("recipe", {}), "recipe."),
         )
-        for key in sorted(settings.keys() - config.settings().keys()):
+        for key in sorted(settings.keys() - config.settings().keys(), key=str):
             if owners := [name for name, other in MODELS.items() if other.section == key]:
                 raise InputError(
                     f"the {key}.* settings are not those of the model {config.model.model}: "

@@ -61,7 +61,8 @@ class Recipe:
             drops = sum(10 * step >= tenths * length for tenths in (8, 9))
             return self.learning_rate * 0.1**drops
         if self.schedule == "polynomial":
-            return (self.learning_rate - 1e-5) * (1 - progress) ** 0.9 + 1e-5
+            end = min(self.learning_rate, 1e-5)
+            return (self.learning_rate - end) * (1 - progress) ** 0.9 + end
         return (
             self.learning_rate * min(1, (step + 1) / (0.05 * length)) * (1 + math.cos(math.pi * progress)) / 2
         )

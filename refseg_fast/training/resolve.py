@@ -1,50 +1,93 @@
 """A whole config: the user's settings, over a checkpoint's or a run's, over a preset's."""
 
-from pathlib import Path
-
-from refseg_fast.checkpoints import read_description, read_model_config
+from refseg_fast.checkpoints import FILE_SETTINGS, read_model_config, read_state, without_local_paths
 from refseg_fast.errors import InputError
-from refseg_fast.models.registry import MODELS, find_model, model_name
-from refseg_fast.settings import Settings, flattened, merged
-from refseg_fast.training.config import FREE_ON_RESUME, TrainConfig
+from refseg_fast.models import SegmentationModel
+from refseg_fast.models.registry import MODELS, ModelChoice, find_model, model_name
+from refseg_fast.settings import Settings, flattened, from_settings, merged, user_path
+from refseg_fast.training.config import FREE_ON_RESUME, RunConfig, TrainConfig
 from refseg_fast.training.run_folder import RunFolder
+from refseg_fast.training.unused import unused_settings
 
 DEFAULT_MODEL = "vlt"
+# What every config.yaml since 0.1.0 has held beside its model's section.
+KEYS_OF_A_RUN = {
+    *("model", "preset", "image_size", "backbone", "text", "recipe", "data", "dataset", "split_by", "out"),
+    *("epochs", "max_steps", "seed", "init", "train_split", "val_split", "device", "precision", "compile"),
+}
 
 
-def resolve_config(settings: Settings) -> TrainConfig:
-    """`settings` have the keys of a YAML file. `model` may also be a class, and a path a `Path`."""
-    asked = dict(settings)
+def resolve_config(*layers: Settings) -> TrainConfig:
+    """Each layer has the keys of a YAML file, and overrides those before it.
+
+    `model` may also be a class, and a path a `Path`.
+    """
+    asked = merged({}, *layers)
     choice = asked.pop("model", None)
-    if asked.get("data"):
-        asked["data"] = str(Path(asked["data"]).expanduser().absolute())
-    if asked.get("resume"):
-        return _resumed(asked, choice)
-    if asked.get("init"):
-        initial = read_model_config(asked["init"], choice)
-        architecture, model = initial.architecture, initial.settings()
+    run = from_settings(RunConfig, {key: asked[key] for key in asked.keys() & {"out", "init", "resume"}})
+    if run.resume:
+        return _resumed(layers, choice, RunFolder.to_resume(run.out, _name(choice), asked.get("preset")))
+    if run.init:
+        initial = read_model_config(run.init, choice)
+        architecture, model = initial.architecture, without_local_paths(initial.settings())
     else:
-        architecture = find_model(choice or DEFAULT_MODEL)
-        model = {}
-    preset = asked.pop("preset", None) or ("small" if asked.get("data") else "tiny")
+        architecture, model = find_model(DEFAULT_MODEL if choice is None else choice), {}
+    asked = _asked_of(architecture, layers)
+    preset = str(asked.pop("preset", "small" if asked.get("data") else "tiny"))
     defaults = merged(architecture.preset(preset, asked.get("dataset")), model)
     defaults |= {"model": model_name(architecture), "preset": preset}
-    if asked.get("epochs"):
+    # A preset's last step belongs to its own schedule.
+    if asked.get("epochs") or "recipe.min_steps" in dict(flattened(asked)):
         defaults["max_steps"] = None
-    return TrainConfig.from_settings(architecture, merged(defaults, asked))
+    config = TrainConfig.from_settings(architecture, merged(defaults, asked))
+    _refuse_unused(config, TrainConfig.from_settings(architecture, defaults), layers)
+    return config
 
 
-def _resumed(asked: Settings, choice: str | type | None) -> TrainConfig:
-    name = None if choice is None else model_name(find_model(choice))
-    folder = RunFolder.to_resume(asked.get("out"), name, asked.get("preset"))
-    model = read_model_config(folder.state_file, choice)
-    stored = read_description(folder.state_file)["state"]["config"]
-    # 0.1.0 stored the sections of both of its models.
-    sections = {architecture.section for architecture in MODELS.values()}
-    stored = {key: value for key, value in stored.items() if key not in sections} | model.settings()
-    before = TrainConfig.from_settings(model.architecture, stored).settings()
-    wanted = merged(before, asked, {"out": str(folder.path), "resume": True})
-    config, old = TrainConfig.from_settings(model.architecture, wanted), dict(flattened(before))
+def _name(choice: ModelChoice | None) -> str | None:
+    return None if choice is None else model_name(find_model(choice))
+
+
+def _is_a_run_s(layer: Settings) -> bool:
+    """Such a file holds every setting, whether or not anyone chose it."""
+    return layer.keys() >= KEYS_OF_A_RUN
+
+
+def _asked_of(architecture: type[SegmentationModel], layers: tuple[Settings, ...]) -> Settings:
+    """The layers as one, less the model's name, empty sections, and a run's sections for other models."""
+    others = {other.section for other in MODELS.values()} - {architecture.section}
+    may_be_empty = {"preset", "backbone", "text", "recipe", architecture.section, *others}
+    asked: Settings = {}
+    for layer in layers:
+        left_out = {"model", *(key for key in may_be_empty if layer.get(key) in (None, {}))}
+        if _is_a_run_s(layer):
+            left_out |= others
+        asked = merged(asked, {key: value for key, value in layer.items() if key not in left_out})
+    if data := asked.get("data"):
+        asked["data"] = str(user_path(data, "data").absolute())
+    for section, key in FILE_SETTINGS:
+        if isinstance(asked.get(section), dict) and str(source := asked[section].get(key)).startswith("~"):
+            asked[section] = asked[section] | {key: str(user_path(source, f"{section}.{key}"))}
+    return asked
+
+
+def _refuse_unused(config: TrainConfig, defaults: TrainConfig, layers: tuple[Settings, ...]) -> None:
+    chosen = {key for layer in layers if not _is_a_run_s(layer) for key, _ in flattened(layer)}
+    values, usual = (dict(flattened(without_local_paths(each.settings()))) for each in (config, defaults))
+    if "preset" in chosen and any(_is_a_run_s(f) and f["preset"] != config.run.preset for f in layers):
+        raise InputError("preset does nothing beside a run's config.yaml, which sets it all: leave one out")
+    for key, cause in unused_settings(config).items():
+        if key in chosen and values[key] != usual[key]:
+            raise InputError(f"{key} does nothing {cause}: leave it out")
+
+
+def _resumed(layers: tuple[Settings, ...], choice: ModelChoice | None, folder: RunFolder) -> TrainConfig:
+    architecture = read_model_config(folder.state_file, choice).architecture
+    stored = read_state(folder.state_file, "config")
+    name = {"model": stored.get("model")}
+    before = TrainConfig.from_settings(architecture, _asked_of(architecture, (stored,)) | name).settings()
+    wanted = merged(before, _asked_of(architecture, layers), {"out": str(folder.path), "resume": True})
+    config, old = TrainConfig.from_settings(architecture, wanted), dict(flattened(before))
     conflicts = [
         f"{key} is {old.get(key)} there, not {value}"
         for key, value in flattened(config.settings())

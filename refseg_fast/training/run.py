@@ -1,23 +1,25 @@
 """A training run from start to finish."""
 
+import contextlib
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator, DistributedDataParallelKwargs, InitProcessGroupKwargs
 from accelerate.utils import broadcast_object_list
 from PIL import Image
 
 from refseg_fast import devices, ops
-from refseg_fast.checkpoints import load_checkpoint, read_description
+from refseg_fast.checkpoints import load_checkpoint, read_description, read_state
 from refseg_fast.data.datasets import open_split
 from refseg_fast.data.records import Split
 from refseg_fast.errors import InputError
 from refseg_fast.files import write_png
+from refseg_fast.models.registry import MODELS
 from refseg_fast.terminal import say
 from refseg_fast.training.config import TrainConfig
 from refseg_fast.training.resolve import resolve_config
-from refseg_fast.training.run_folder import RunFolder
+from refseg_fast.training.run_folder import STATE_FILE, RunFolder
 from refseg_fast.training.samples import draw_samples
 from refseg_fast.training.starting_point import choose_parser, starting_point
 from refseg_fast.training.trainer import Trainer
@@ -42,13 +44,26 @@ def train(**settings: Any) -> TrainingResult:
 
 
 def run_training(config: TrainConfig) -> TrainingResult:
+    device = devices.pick_device(config.run.device, insist_on_gpu=True)
+    precision = _precision(config, device)
+    accelerator = _accelerator(config, device, precision)
+    with contextlib.ExitStack() as ownership:
+        result = _train(config, accelerator, precision, ownership)
+    accelerator.end_training()
+    return result
+
+
+def _train(
+    config: TrainConfig, accelerator: Accelerator, precision: str, ownership: contextlib.ExitStack
+) -> TrainingResult:
     run = config.run
-    device = devices.pick_device(run.device, insist_on_gpu=True)
-    precision = devices.fastest_precision(device) if run.precision == "auto" else run.precision
-    accelerator = _accelerator(device, precision)
     resumed = RunFolder(Path(run.out)) if run.resume and run.out else None
-    if not resumed:
-        RunFolder.check_free(run.out)
+    if resumed and accelerator.is_main_process:
+        # Before the state is read, which its owner could still replace.
+        ownership.enter_context(resumed.owned())
+    elif run.out and not resumed:
+        RunFolder(Path(run.out)).check_free()
+    accelerator.wait_for_everyone()
     processes = f", {accelerator.num_processes} processes" if accelerator.num_processes > 1 else ""
     say(f"Device    {devices.describe(accelerator.device)}{processes}")
     say(f"Precision {precision}")
@@ -75,10 +90,12 @@ def run_training(config: TrainConfig) -> TrainingResult:
         )
 
     accelerator.wait_for_everyone()
-    folder = (
-        resumed
-        or broadcast_object_list([RunFolder.create(config) if accelerator.is_main_process else None])[0]
-    )
+    created = None
+    if not resumed and accelerator.is_main_process:
+        created = ownership.enter_context(RunFolder.create(config).owned())
+        # Another run may have come and gone while this one prepared.
+        created.check_free()
+    folder = resumed or broadcast_object_list([created])[0]
     trainer = Trainer(config, accelerator, checkpoint, train_split, val_split, folder)
     trained = sum(parameter.numel() for parameter in checkpoint.model.parameters() if parameter.requires_grad)
     say(f"Model     {config.model.model}, {run.preset} preset, {trained / 1e6:.2f}M trained parameters")
@@ -100,15 +117,32 @@ def run_training(config: TrainConfig) -> TrainingResult:
             best.model.place(accelerator.device)
             draw_samples(folder.path / "samples.png", val_split, best)
             example = _example(folder, val_split)
-    accelerator.end_training()
     return TrainingResult(folder.path, trainer.step, scores, stopped_by, example)
 
 
-def _accelerator(device: torch.device, precision: str) -> Accelerator:
+def _precision(config: TrainConfig, device: torch.device) -> str:
+    run = config.run
+    if run.precision == "auto":
+        return devices.fastest_precision(device)
+    if run.precision != "float16" or device.type != "cpu":
+        return run.precision
+    # A run from a GPU, or from 0.1.0, which said float16 on a CPU and trained in float32.
+    if run.resume and read_state(Path(str(run.out), STATE_FILE), "config")["precision"] == "float16":
+        return "float32"
+    raise InputError("precision float16 needs a GPU: on a CPU, pass --precision bfloat16 or float32")
+
+
+def _accelerator(config: TrainConfig, device: torch.device, precision: str) -> Accelerator:
     if device.type == "cuda" and device.index is not None:
         torch.cuda.set_device(device)
-    # Buffers are broadcast before scoring, not at every step.
-    handlers = [DistributedDataParallelKwargs(broadcast_buffers=False)]
+    backbone = config.model.backbone
+    # Some of timm's networks, such as HRNet, have layers that no feature map depends on.
+    may_idle = config.model.model not in MODELS or not (backbone.frozen or backbone.name == "tiny")
+    handlers = [
+        # Buffers are broadcast before scoring, not at every step.
+        DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=may_idle),
+        InitProcessGroupKwargs(timeout=devices.WAIT_FOR_OTHERS),
+    ]
     try:
         return Accelerator(
             cpu=device.type == "cpu",

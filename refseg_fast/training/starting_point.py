@@ -3,8 +3,9 @@
 import numpy as np
 import torch
 
-from refseg_fast.checkpoints import Checkpoint, load_checkpoint, read_description
+from refseg_fast.checkpoints import FROM_A_FILE, Checkpoint, load_checkpoint, read_description
 from refseg_fast.data.records import Split
+from refseg_fast.encoders import TextConfig
 from refseg_fast.encoders.network import misfit_weights
 from refseg_fast.errors import InputError
 from refseg_fast.models import SegmentationModel, build_model
@@ -33,9 +34,10 @@ def starting_point(config: TrainConfig, split: Split, parser: str) -> Checkpoint
     words = [*split.words, *(split.mirrored_words if config.recipe.augment else ())]
     new_words = [word for word in words if not initial or word not in initial.tokenizer.vocabulary]
     vectors: dict[str, np.ndarray] = {}
-    if text.vectors != "random" and new_words:
+    has_vectors = text.vectors != "random" and not (initial and text.vectors.startswith(FROM_A_FILE))
+    if has_vectors and new_words:
         vectors = read_vectors(text.vectors, words, 0 if initial else text.common_words)
-        text.dimensions = len(next(iter(vectors.values())))
+        _take_width(config, len(next(iter(vectors.values()))))
         found = sum(word in vectors for word in split.words)
         say(
             f"Vectors   {text.vectors} has {found:,} of the {len(split.words):,} words "
@@ -56,6 +58,9 @@ def starting_point(config: TrainConfig, split: Split, parser: str) -> Checkpoint
     images = split.known_by
     if initial:
         _take_weights(model, initial.model, str(init))
+        # Frozen, they would stay all alike.
+        if not text.frozen:
+            _start_as_unknown(model, [vocabulary.index[word] for word in new_words if word not in vectors])
         images = np.concatenate([initial.training_images, images])
         say(f"Init      {init}: {len(known):,} known words, {len(new_words):,} new")
     training = {
@@ -65,6 +70,22 @@ def starting_point(config: TrainConfig, split: Split, parser: str) -> Checkpoint
         "seed": config.run.seed,
     }
     return Checkpoint(model, Tokenizer(parser, vocabulary, text.max_words), np.unique(images), training)
+
+
+def _take_width(config: TrainConfig, width: int) -> None:
+    text, preset = config.model.text, config.model.architecture.preset(config.run.preset)
+    usual = preset.get("text", {}).get("dimensions", TextConfig.dimensions)
+    if not config.run.init and text.dimensions not in (width, usual):
+        raise InputError(
+            f"text.dimensions is {text.dimensions}, but {text.vectors} has {width}: set it to {width}"
+        )
+    text.dimensions = width
+
+
+def _start_as_unknown(model: SegmentationModel, words: list[int]) -> None:
+    """That is how the checkpoint read them, so the start scores as the checkpoint does."""
+    if (embedding := model.state_dict().get(EMBEDDING)) is not None:
+        embedding[words] = embedding[UNKNOWN].clone()
 
 
 def _take_weights(model: SegmentationModel, source: SegmentationModel, name: str) -> None:

@@ -92,6 +92,8 @@ class Trainer:
             progress("Training", self.last_step, self.step) as advance,
         ):
             self._save()
+            if config.run.init and self.step == 0:
+                self._validate(curves)
             losses, checked_at = [], time.monotonic()
             for _ in steps:
                 learning_rate = config.recipe.learning_rate_at(self.step, self.length)

@@ -58,7 +58,7 @@ def test_paths_stay_text(name):
         (["--model", "torch.nn.Linear"], "make it a subclass"),
         (["--config", "model: [unclosed"], "give a YAML file"),
         (["--config", "- seed: 1"], "holds no settings"),
-        (["--config", "vlt: null"], "vlt is a section"),
+        (["--config", "vlt: 3"], "vlt is a section"),
         (["--epochs", "0"], "epochs must be at least 1"),
         (["--image_size", "100"], r"multiple of vlt\.stride"),
         (["--recipe.batch_size", "-1"], r"recipe\.batch_size"),

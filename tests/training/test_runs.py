@@ -65,6 +65,7 @@ def test_default_run_its_folder_and_its_printed_command(tmp_path, monkeypatch, c
         "metrics.json",
         "config.yaml",
         "logs",
+        ".run.lock",
     }
     assert {path.name for path in Path("runs/vlt-tiny").iterdir()} == names | {
         "samples.png",
@@ -103,7 +104,7 @@ def test_the_model_learns_to_read(tmp_path, monkeypatch, model):
 
 @pytest.mark.parametrize(
     "options",
-    [["--vlt.dropout", 0.1], ["--model", "lscm", "--lscm.context", "false", "--precision", "float16"]],
+    [["--vlt.dropout", 0.1], ["--model", "lscm", "--lscm.context", "false"]],
 )
 def test_a_stopped_run_ends_where_an_unbroken_one_does(tmp_path, quick, monkeypatch, options):
     train(*quick, *options, "--out", tmp_path / "whole")

@@ -1,6 +1,8 @@
+import math
 from dataclasses import dataclass
 from typing import Literal
 
+from refseg_fast.errors import InputError
 from refseg_fast.settings import require_at_least
 
 
@@ -37,7 +39,22 @@ class LSCMConfig:
     def __post_init__(self) -> None:
         require_at_least(1, self, "lscm.", "channels", "out_channels", "stride", "levels")
         require_at_least(0, self, "lscm.", "graph_layers")
+        if not math.isfinite(self.alpha):
+            raise InputError(f"lscm.alpha must be a finite number, not {self.alpha}")
 
     @property
     def feature_length(self) -> float:
         return self.channels**0.5 if self.unit_variance else 1.0
+
+    @property
+    def unused(self) -> dict[str, str]:
+        """The settings that do nothing beside these, each with the cause."""
+        unused: dict[str, str] = {}
+        if self.levels == 1:
+            unused |= dict.fromkeys(["lscm.level_fusion", "recipe.level_weight"], "with lscm.levels 1")
+        if self.graph_layers == 0:
+            unused["lscm.alpha"] = "with lscm.graph_layers 0"
+        if not self.context:
+            for name in ("alpha", "graph_layers", "output_features"):
+                unused[f"lscm.{name}"] = "with lscm.context false"
+        return unused

@@ -41,5 +41,16 @@ class VLTConfig:
         widths = ("channels", "feed_forward", "decoder_channels")
         require_at_least(1, self, "vlt.", *widths, "stride", "num_queries", "layers", "heads")
         require_probability("vlt.dropout", self.dropout)
-        if self.channels % self.heads or self.channels % 4:
+        if self.channels % 4 or (self.attention and self.channels % self.heads):
             raise InputError(f"vlt.channels must be a multiple of 4 and of vlt.heads ({self.heads})")
+
+    @property
+    def unused(self) -> dict[str, str]:
+        """The settings that do nothing beside these, each with the cause."""
+        unused = {"recipe.level_weight": "to VLT, which has no auxiliary heads"}
+        if self.queries == "words":
+            unused["vlt.num_queries"] = "with vlt.queries words"
+        if not self.attention:
+            names = "num_queries queries balance layers heads feed_forward dropout maps"
+            unused |= {f"vlt.{name}": "with vlt.attention false" for name in names.split()}
+        return unused

@@ -1,0 +1,20 @@
+"""The settings that would do nothing, given the others."""
+
+from refseg_fast.training.config import TrainConfig
+
+
+def unused_settings(config: TrainConfig) -> dict[str, str]:
+    """By key, the end of the sentence "It does nothing …". A model's settings list theirs as `unused`."""
+    unused = dict(getattr(config.model.head, "unused", {}))
+    if config.data.data is None:
+        unused["skip_broken"] = "without --data"
+    if config.model.backbone.name == "tiny":
+        unused["backbone.output_stride"] = 'to the "tiny" backbone'
+    if config.model.text.vectors == "random":
+        unused["text.common_words"] = "with text.vectors random"
+    if config.recipe.weight_decay == 0:
+        unused["recipe.decay_linear"] = "with recipe.weight_decay 0"
+    if config.run.init:
+        for key in ("backbone.name", "backbone.weights", "text.common_words"):
+            unused[key] = "with --init, whose checkpoint brings the weights and the words"
+    return unused
