@@ -39,7 +39,7 @@ class Checkpoint:
     training_images: np.ndarray = field(default_factory=lambda: np.zeros(0, np.int64))
     """Their keys, so that evaluation can report images that the model has seen."""
     training: dict[str, Any] = field(default_factory=dict)
-    """How it was trained: preset, dataset, partition, seed and step."""
+    """How it was trained: preset, seed and step, and the data's name, partition, division and fingerprint."""
 
     def digest(self) -> bytes:
         """The same for the same model, wherever its file lies."""

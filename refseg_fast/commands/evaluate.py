@@ -6,6 +6,8 @@ from typing import Any
 
 from refseg_fast import cli
 
+SPLIT_HELP = "one or several (default: the run's val_split, or all of a new file without splits)"
+
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = cli.Parser(
@@ -20,7 +22,7 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--data", metavar="PATH", help="a dataset's folder or a JSON Lines file (default: the run's)")
     add("--dataset", help="refcoco, refcoco+, refcocog, refclef or referit (default: the run's)")
     add("--split_by", metavar="NAME", help="the partition: unc, umd, google or berkeley")
-    add("--split", metavar="NAME", nargs="+", default=["val"], help="one or several (default: val)")
+    add("--split", metavar="NAME", nargs="+", action="extend", default=[], help=SPLIT_HELP)
     add("--skip_broken", action="store_true", help="leave out, and count, missing or broken samples")
     add("--protocol", default="standard", help="from logits to masks: standard (default), vlt or lscm")
     add("--json", action="store_true", help="print one line of JSON per split")

@@ -9,11 +9,11 @@ from pathlib import Path
 from typing import Any, Literal
 
 import torch
-import yaml
 
 from refseg_fast import devices
-from refseg_fast.checkpoints import Checkpoint, load_checkpoint, model_file
+from refseg_fast.checkpoints import Checkpoint, load_checkpoint
 from refseg_fast.data.datasets import DataConfig, open_split
+from refseg_fast.data.formats.source import UnknownSplit
 from refseg_fast.data.records import Split
 from refseg_fast.errors import InputError
 from refseg_fast.files import write_atomically
@@ -22,7 +22,14 @@ from refseg_fast.models.registry import ModelChoice
 from refseg_fast.scoring.evaluation import score_masks, score_model
 from refseg_fast.scoring.published import published
 from refseg_fast.scoring.scores import Result, summarize
-from refseg_fast.settings import from_settings, require_at_least, take_settings
+from refseg_fast.scoring.training_data import (
+    is_training_file,
+    lacks_splits,
+    run_division,
+    run_settings,
+    with_training_data,
+)
+from refseg_fast.settings import Settings, from_settings, require_at_least, take_settings, user_path
 from refseg_fast.terminal import is_first_process, say
 from refseg_fast.text import parsers
 
@@ -47,7 +54,7 @@ def evaluate(
     *,
     masks: str | Path | None = None,
     model: ModelChoice | None = None,
-    split: str | Sequence[str] = "val",
+    split: str | Sequence[str] = (),
     results: str | Path | None = None,
     device: str = "auto",
     on_scores: Callable[[Scores], None] | None = None,
@@ -59,17 +66,18 @@ def evaluate(
     """
     data = from_settings(DataConfig, take_settings(DataConfig, settings))
     config = from_settings(ScoringConfig, settings)
-    if bool(checkpoint) == bool(masks):
+    if (checkpoint is None) == (masks is None):
         raise InputError("give either a checkpoint or a folder of masks")
-    if results and (Path(results).exists() or not Path(results).parent.is_dir()):
+    _check_options(config, has_masks=masks is not None, model=model)
+    results = None if results is None else user_path(results, "--results")
+    if results and (results.exists() or not results.parent.is_dir()):
         raise InputError(f"--results must be a new file in a folder that exists, and {results} is not")
-    loaded, parser, max_words = None, parsers.RULES, None
-    if checkpoint:
+    loaded, run, max_words = None, {}, None
+    if checkpoint is not None:
         loaded = load_checkpoint(checkpoint, model)
-        data = _with_training_data(data, loaded, checkpoint)
-        parser, max_words = loaded.tokenizer.parser, loaded.tokenizer.max_words
+        run, max_words = run_settings(checkpoint), loaded.tokenizer.max_words
     # All are opened first, so that a wrong name shows at once.
-    splits = [open_split(data, name, parser) for name in ([split] if isinstance(split, str) else split)]
+    splits = _open_splits(data, [split] if isinstance(split, str) else list(split), loaded, run)
     all_scores, lines = [], []
     with _process_device(device) as chosen_device:
         for samples in splits:
@@ -77,7 +85,7 @@ def evaluate(
             if loaded:
                 each, details = _run_model(loaded, samples, chosen_device, config)
             else:
-                each, details = score_masks(Path(str(masks)), samples), {"masks": str(masks)}
+                each, details = score_masks(user_path(masks, "--masks"), samples), {"masks": str(masks)}
             scores = summarize(each, samples.name, config.protocol)
             scores |= {"dataset": samples.dataset, "partition": samples.partition, "notes": samples.notes}
             all_scores.append(scores | details)
@@ -85,28 +93,44 @@ def evaluate(
             if on_scores and is_first_process():
                 on_scores(all_scores[-1])
         if results and is_first_process():
-            write_atomically(Path(results), "".join(lines))
+            write_atomically(results, "".join(lines))
     return all_scores
 
 
-def _with_training_data(config: DataConfig, checkpoint: Checkpoint, path: str | Path) -> DataConfig:
-    """What is left unsaid is as it was in training."""
-    if checkpoint.training.get("dataset") == "shapes" and not config.data:
-        return config
-    trained_on = checkpoint.training
-    if config.data is None:
-        # Paths of the training machine are in the run folder, and not in the file that people share.
-        with contextlib.suppress(OSError, KeyError, TypeError, yaml.YAMLError):
-            run = yaml.safe_load(model_file(path).with_name("config.yaml").read_bytes())
-            config.data, config.skip_broken = run["data"], config.skip_broken or run["skip_broken"]
-        if config.data is None:
-            raise InputError(
-                f"this model was trained on {trained_on.get('dataset')}: say where the data is with --data"
-            )
-    has_trained_dataset = trained_on.get("partition") and Path(config.data, trained_on["dataset"]).is_dir()
-    if has_trained_dataset and config.dataset in (None, trained_on["dataset"]):
-        config.dataset, config.split_by = trained_on["dataset"], config.split_by or trained_on["partition"]
-    return config
+def _check_options(config: ScoringConfig, *, has_masks: bool, model: ModelChoice | None) -> None:
+    for_a_model = {
+        "model": model,
+        "shuffle_sentences": config.shuffle_sentences,
+        "precision": config.precision != "float32",
+    }
+    for name, is_set in for_a_model.items():
+        if has_masks and is_set:
+            raise InputError(f"--{name} does nothing to --masks, which are scored as they are: leave it out")
+
+
+def _open_splits(data: DataConfig, names: list[str], loaded: Checkpoint | None, run: Settings) -> list[Split]:
+    """A dataset without splits is scored whole, unless the model trained on it or `train` is asked for."""
+    parser, training = (loaded.tokenizer.parser, loaded.training) if loaded else (parsers.RULES, {})
+    was_named = data.data is not None
+    if loaded:
+        data = with_training_data(data, loaded, run)
+    is_unsplit, is_the_run_s = was_named and lacks_splits(data), not was_named
+    if loaded and was_named:
+        has_its_name = Path(str(data.data)).name == training.get("dataset")
+        is_the_run_s = is_training_file(data, loaded) if is_unsplit else has_its_name
+    if is_unsplit and not is_the_run_s and "train" not in names:
+        if len(names) > 1:
+            raise InputError(f"{data.data} has no splits, and is scored whole: leave out --split")
+        return [open_split(data, names[0] if names else "all", parser, "whole")]
+    division = run_division(training) if is_the_run_s else "by_content"
+    if names:
+        return [open_split(data, name, parser, division) for name in names]
+    try:
+        return [open_split(data, run.get("val_split", "val"), parser, division)]
+    except UnknownSplit:
+        if not was_named:
+            raise
+        return [open_split(data, "val", parser, division)]
 
 
 @contextlib.contextmanager

@@ -16,12 +16,13 @@ from refseg_fast.data.records import Split
 from refseg_fast.errors import InputError
 from refseg_fast.files import write_png
 from refseg_fast.models.registry import MODELS
+from refseg_fast.scoring.training_data import run_division
 from refseg_fast.terminal import say
 from refseg_fast.training.config import TrainConfig
 from refseg_fast.training.resolve import resolve_config
 from refseg_fast.training.run_folder import STATE_FILE, RunFolder
 from refseg_fast.training.samples import draw_samples
-from refseg_fast.training.starting_point import choose_parser, starting_point
+from refseg_fast.training.starting_point import choose_division, choose_parser, starting_point
 from refseg_fast.training.trainer import Trainer
 
 ACCELERATE_PRECISIONS = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
@@ -70,11 +71,13 @@ def _train(
     if backend := _backend(config, accelerator.device, precision):
         say(f"Backend   {backend}")
 
-    parser = read_description(resumed.state_file)["parser"] if resumed else choose_parser(config)
+    stored = read_description(resumed.state_file) if resumed else None
+    parser = stored["parser"] if stored else choose_parser(config)
     # The first process prepares and downloads, and the others find that in the cache.
     with accelerator.local_main_process_first():
+        division = run_division(stored["training"]) if stored else choose_division(config)
         train_split, val_split = (
-            open_split(config.data, name, parser) for name in (run.train_split, run.val_split)
+            open_split(config.data, name, parser, division) for name in (run.train_split, run.val_split)
         )
         for split in (train_split, val_split):
             say(f"Data      {split.report(config.model.text.max_words)}")
@@ -83,6 +86,7 @@ def _train(
             if resumed
             else starting_point(config, train_split, parser)
         )
+    checkpoint.training["division"] = division
     if shared := val_split.count_among(checkpoint.training_images):
         say(
             f"Data      {shared:,} of the {val_split.image_count:,} images of {val_split.name} are also "

@@ -103,9 +103,15 @@ class RunFolder:
         for partial in self.path.glob(".*.partial"):
             partial.unlink()
 
-    def save_best(self, checkpoint: Checkpoint, scores: dict[str, Any]) -> None:
-        save_checkpoint(self.path / MODEL_FILE, checkpoint, {"scores": scores})
+    def save_best(self, checkpoint: Checkpoint, scores: dict[str, Any], scored_on: str) -> None:
+        """`scored_on` is the validation data's fingerprint."""
+        state = {"scores": scores | {"step": checkpoint.training["step"]}, "scored_on": scored_on}
+        save_checkpoint(self.path / MODEL_FILE, checkpoint, state)
         self.write_metrics()
+
+    def best_is_stale(self, fingerprint: str) -> bool:
+        file = self.path / MODEL_FILE
+        return bool(self.best_scores()) and read_description(file)["state"].get("scored_on") != fingerprint
 
     def best_scores(self) -> dict[str, Any] | None:
         """From the best weights' own file, which a kill cannot put out of step with them."""

@@ -4,11 +4,13 @@ import numpy as np
 import torch
 
 from refseg_fast.checkpoints import FROM_A_FILE, Checkpoint, load_checkpoint, read_description
+from refseg_fast.data.division import Division
 from refseg_fast.data.records import Split
 from refseg_fast.encoders import TextConfig
 from refseg_fast.encoders.network import misfit_weights
 from refseg_fast.errors import InputError
 from refseg_fast.models import SegmentationModel, build_model
+from refseg_fast.scoring.training_data import is_training_file, lacks_splits, run_division
 from refseg_fast.terminal import say
 from refseg_fast.text import parsers
 from refseg_fast.text.tokenizer import Tokenizer
@@ -25,6 +27,15 @@ def choose_parser(config: TrainConfig) -> str:
     if config.data.data is None:
         return parsers.RULES
     return parsers.TREES if config.model.architecture.reads_trees(config.model) else parsers.TOKENS
+
+
+def choose_division(config: TrainConfig) -> Division:
+    """A fine-tune on its checkpoint's own file holds out the same photos, which it has not seen."""
+    init = config.run.init
+    if not init or run_division(read_description(init)["training"]) != "by_name":
+        return "by_content"
+    initial = load_checkpoint(init, config.model.architecture)
+    return "by_name" if lacks_splits(config.data) and is_training_file(config.data, initial) else "by_content"
 
 
 def starting_point(config: TrainConfig, split: Split, parser: str) -> Checkpoint:

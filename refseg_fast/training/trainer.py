@@ -14,7 +14,7 @@ from accelerate import Accelerator
 from torch import Tensor
 
 from refseg_fast import devices
-from refseg_fast.checkpoints import Checkpoint
+from refseg_fast.checkpoints import Checkpoint, load_checkpoint
 from refseg_fast.data.batches import TrainingBatches, loading
 from refseg_fast.data.fingerprints import content_key
 from refseg_fast.data.records import Split
@@ -67,7 +67,8 @@ class Trainer:
             train.image_keys.tobytes() + train.expression_objects.tobytes() + train.word_counts.tobytes()
         )
         if config.run.resume:
-            self._restore(optimizer)
+            self._restore(optimizer, train)
+        checkpoint.training |= {"fingerprint": train.fingerprint, "val_split": val.name}
         self.take_step = TrainingStep(config, accelerator, model, optimizer, self.passes)
         self.saved_step = self.step
 
@@ -92,6 +93,7 @@ class Trainer:
             progress("Training", self.last_step, self.step) as advance,
         ):
             self._save()
+            self._score_the_best_again()
             if config.run.init and self.step == 0:
                 self._validate(curves)
             losses, checked_at = [], time.monotonic()
@@ -147,16 +149,29 @@ class Trainer:
             for buffer in self.checkpoint.model.buffers():
                 dist.broadcast(buffer, 0)
         self._check_weights()
-        scores = summarize(
-            score_model(self.checkpoint, self.val, workers=self.workers), self.val.name, "standard"
-        )
+        scores = self._score(self.checkpoint)
         curves.add_scores(self.step, scores)
         say(f"Step {self.step:,} {describe(scores)}")
         if self.accelerator.is_main_process:
             best = self.folder.best_scores()
             if best is None or scores["mean_iou"] > best["mean_iou"]:
                 self.checkpoint.training["step"] = self.step
-                self.folder.save_best(self.checkpoint, scores | {"step": self.step})
+                self.folder.save_best(self.checkpoint, scores, self.val.fingerprint)
+
+    def _score_the_best_again(self) -> None:
+        """A score on other validation data cannot be the one to beat."""
+        if not self.config.run.resume or not self.folder.best_is_stale(self.val.fingerprint):
+            return
+        best = load_checkpoint(self.folder.path, self.config.model.architecture)
+        best.model.place(self.device)
+        scores = self._score(best)
+        say(f"Best so far, on the validation data as it is now, {describe(scores)}")
+        if self.accelerator.is_main_process:
+            best.training = self.checkpoint.training | {"step": best.training["step"]}
+            self.folder.save_best(best, scores, self.val.fingerprint)
+
+    def _score(self, checkpoint: Checkpoint) -> dict[str, Any]:
+        return summarize(score_model(checkpoint, self.val, workers=self.workers), self.val.name, "standard")
 
     def _save(self) -> None:
         self._check_weights()
@@ -171,14 +186,29 @@ class Trainer:
             self.folder.save_state(self.checkpoint, self.take_step.optimizer, state)
         self.saved_step, self.saved_at = self.step, time.monotonic()
 
-    def _restore(self, optimizer: torch.optim.Optimizer) -> None:
+    def _restore(self, optimizer: torch.optim.Optimizer, train: Split) -> None:
         state = self.folder.restore(optimizer)
-        if state["data"] != self.data_key:
+        # 0.1.0 stored no fingerprint, only a key of the images and of the numbers of objects and words.
+        fingerprint = self.checkpoint.training.get("fingerprint", train.fingerprint)
+        if state["data"] != self.data_key or fingerprint != train.fingerprint:
             raise InputError(
-                f"cannot resume {self.folder.path}: its training data has changed. "
-                "Start a new run with --init"
+                f"cannot resume {self.folder.path}: its training images, masks or phrases have changed. "
+                "Put them back, or start a new run with --init"
             )
         self.step = self.checkpoint.training["step"]
+        max_steps = self.config.run.max_steps
+        if (
+            self.step >= self.last_step
+            and max_steps
+            and max_steps not in (state["config"]["max_steps"], self.step)
+        ):
+            remedy = "cannot go back: give a later step"
+            if max_steps > self.step:
+                remedy = "has ended its epochs: start a new run with --init"
+            raise InputError(
+                f"max_steps {max_steps:,} does nothing, as {self.folder.path} is at step {self.step:,} "
+                f"and {remedy}"
+            )
         if state["scaler"] and self.accelerator.scaler:
             self.accelerator.scaler.load_state_dict(state["scaler"])
 

@@ -14,6 +14,10 @@ def plain_name(name: str) -> str:
     return clean_text(name).replace(" ", "")
 
 
+class UnknownSplit(InputError):
+    """The dataset has no split of that name."""
+
+
 class Annotation(NamedTuple):
     """One object."""
 
@@ -68,4 +72,4 @@ class Source:
             if plain_name(name) == plain_name(asked):
                 return name
         dataset = f"{self.dataset} ({self.partition})" if self.partition else self.dataset
-        raise InputError(f"{dataset} has no split {asked!r}: its splits are {', '.join(names)}")
+        raise UnknownSplit(f"{dataset} has no split {asked!r}: its splits are {', '.join(names)}")
