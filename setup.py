@@ -32,9 +32,9 @@ DEPENDENCIES = [
     "pycocotools>=2.0.8",
     "pyyaml",
     "rich>=13",
-    "safetensors>=0.4",
+    "safetensors>=0.4.3",
     "scipy",
-    "spacy>=3.8,<4",
+    "spacy>=3.8.2,<4",
     "tensorboard",
     "timm>=1.0.22",
 ]

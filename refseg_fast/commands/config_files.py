@@ -19,7 +19,7 @@ def read_config_file(name: str) -> Settings:
         keys = list(_keys(yaml.compose(text, yaml.SafeLoader)))
         # The line's end tells the loader that `recipe:` is YAML, and not a word.
         settings = jsonargparse.get_loader("yaml")(f"{text}\n#") if keys else yaml.safe_load(text) or {}
-    except (OSError, ValueError, RecursionError, yaml.YAMLError) as error:
+    except Exception as error:  # The loaders raise many kinds beside their own.
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"cannot read {label} ({cause}): give a YAML file in UTF-8") from None
     if not isinstance(settings, dict):

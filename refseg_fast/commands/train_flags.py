@@ -40,7 +40,7 @@ def parse_settings(argv: Sequence[str]) -> list[Settings]:
     try:
         parsed = [parser.parse_object(file, defaults=False) for file in files]
         parsed.append(parser.parse_args(flags, defaults=False))
-    except jsonargparse.ArgumentError as error:
+    except Exception as error:  # Not only ArgumentError: it lets its YAML loader's errors through.
         raise InputError(f"{' '.join(str(error).split())[:300]} (see --help)") from None
     return [layer.clone(with_meta=False).as_dict() | {"model": model} for layer in parsed]
 

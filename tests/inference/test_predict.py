@@ -144,6 +144,54 @@ def test_a_folder_with_a_broken_image(trained, photo, tmp_path, capsys):
     assert "cut.png cannot be read" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("arguments", "expected"),
+    [
+        ("a.jpg b.JPG red", ["a.red", "b.red"]),
+        ("a.jpg red b.JPG a.jpg", ["a.red", "b.red"]),
+        ("a.jpg cats red", ["a.cats", "a.red"]),
+        ("a.jpg cats/ logo.png", ["a.logo-png", "c.logo-png"]),
+        ("cats dogs cats", ["c.cats", "d.cats"]),
+        ("a.jpg gone.jpg b.JPG red", ["a.red", "b.red"]),
+    ],
+)
+def test_images_are_told_from_phrases(trained, photo, tmp_path, monkeypatch, arguments, expected):
+    monkeypatch.chdir(tmp_path)
+    for name in ("a.jpg", "b.JPG", "cats/c.png", "dogs/d.png"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        shutil.copy(photo, name)
+    assert predict.main([str(trained["vlt"]), *arguments.split()]) == int("gone" in arguments)
+    assert sorted(p.name.rsplit(".", 3)[0] for p in tmp_path.glob("predictions/*.mask.png")) == expected
+
+
+def test_arguments_that_cannot_be_meant(trained, photo, tmp_path):
+    for arguments, message in [
+        ([photo, "dog", "cat"], "the first argument is a model"),
+        ([photo, "dog"], "the first argument is a model"),
+        ([trained["vlt"], photo, photo], "no phrase"),
+        ([trained["vlt"], photo, "dog", "--point", 1, 1], "--point is for --explain"),
+        ([trained["lscm"], photo, "dog", "--explain", "--point", 1, 1], "--point is for --explain"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            predict.main([*map(str, arguments), "--out", str(tmp_path)])
+
+
+def test_only_the_same_prediction_replaces_a_mask(trained, photo, tmp_path):
+    def count(model):
+        predict.main([str(model), str(frame), "red", "--out", str(tmp_path / "out")])
+        return len(list(tmp_path.glob("out/*.mask.png")))
+
+    frame, copy = shutil.copy(photo, tmp_path / "frame.png"), tmp_path / "copy.safetensors"
+    shutil.copy(trained["vlt"] / "model.safetensors", copy)
+    assert [count(trained["vlt"]), count(copy), count(trained["lscm"])] == [1, 1, 2]
+    retrained = checkpoints.load_checkpoint(copy)
+    next(retrained.model.parameters()).data += 0.1
+    checkpoints.save_checkpoint(copy, retrained)
+    assert count(copy) == 3
+    Image.new("RGB", (8, 8)).save(frame)
+    assert count(copy) == 4
+
+
 def test_bad_checkpoints(trained, tmp_path, monkeypatch):
     (tmp_path / "cut").write_bytes((trained["vlt"] / "model.safetensors").read_bytes()[:-99])
     torch.save({}, tmp_path / "pickled")

@@ -1,5 +1,6 @@
 import pytest
 import torch
+import yaml
 
 from refseg_fast import cli, devices
 from refseg_fast.errors import InputError
@@ -65,11 +66,81 @@ def test_paths_stay_text(name):
         (["--config", "vlt:\n  chanels: 3"], "chanels"),
         (["--config", "missing.yaml"], r"missing\.yaml"),
         (["--resume", "--out", "nowhere"], "no run to resume"),
+        (["--config", "recipe:\n  learning_rate:"], r"recipe\.learning_rate is empty"),
+        (["--config", "recipe: {dice: 3}\nrecipe: {epochs: 4}"], "has recipe twice"),
+        (["--config", "recipe.dice: 3\nrecipe: {dice: 4}"], r"has recipe\.dice twice"),
+        (["--config", "seed: !!timestamp x"], "give a YAML file"),
+        (["--vlt.dropout", "9" * 400], "too large"),
+        (["--init", ""], "init is empty"),
+        (["--resume", "--out", ""], "out is empty"),
+        (["--data", ""], "data is empty"),
+        (["--save_minutes", "nan"], "save_minutes must be"),
+        (["--seed", 2**64], "seed must be below"),
+        (["--recipe.loss_stride", 128], "at most image_size"),
+        (["--model", "lscm", "--lscm.alpha", "nan"], "must be a finite number"),
     ],
 )
 def test_mistakes(arguments, message):
     with pytest.raises(InputError, match=message):
         parse_config(arguments)
+
+
+@pytest.mark.parametrize(
+    ("others", "flag", "value"),
+    [
+        ("", "recipe.level_weight", 0.2),
+        ("", "skip_broken", True),
+        ("", "backbone.output_stride", 8),
+        ("", "text.common_words", 5),
+        ("--recipe.weight_decay 0", "recipe.decay_linear", False),
+        ("--vlt.queries words", "vlt.num_queries", 8),
+        ("--vlt.attention false", "vlt.layers", 3),
+        ("--vlt.attention false", "vlt.heads", 3),
+        ("--model lscm --lscm.context false", "lscm.alpha", 0.5),
+        ("--model lscm --lscm.graph_layers 0", "lscm.alpha", 0.5),
+        ("--model lscm --lscm.levels 1", "lscm.level_fusion", "gated"),
+    ],
+)
+def test_a_setting_that_would_do_nothing_is_refused_unless_a_run_stored_it(others, flag, value):
+    with pytest.raises(InputError, match=f"{flag} does nothing"):
+        parse_config([*others.split(), f"--{flag}", value])
+    section, _, name = flag.rpartition(".")
+    stored = parse_config(others.split()).settings()
+    (stored[section] if section else stored)[name] = value
+    assert parse_config(["--config", yaml.safe_dump(stored)]).settings() == stored
+
+
+def test_what_a_checkpoint_or_a_run_s_file_has_settled_is_refused(trained):
+    with pytest.raises(InputError, match=r"backbone\.weights does nothing with --init"):
+        parse_config(["--init", trained["vlt"], "--backbone.weights", "other.pt"])
+    with pytest.raises(InputError, match="preset does nothing"):
+        parse_config(["--config", trained["vlt"] / "config.yaml", "--preset", "small"])
+
+
+@pytest.mark.parametrize(
+    ("written", "meant"),
+    [
+        (["--compile", "False"], []),
+        (["--compile", "TRUE", "--resume", "no"], ["--compile"]),
+        (["--config", "recipe:"], []),
+        (["--config", "lscm:\ntext:\npreset:"], []),
+        (["--config", "recipe: {dice: 3}", "--config", "recipe:"], ["--recipe.dice", 3]),
+        (["--config", "recipe.epochs: 2\nrecipe: {dice: 3}"], ["--recipe.epochs", 2, "--recipe.dice", 3]),
+        (["--config", "out: ~/x\ndata: ~/y"], ["--out", "/home/me/x", "--data", "/home/me/y"]),
+        (["--text.vectors=~/v.txt"], ["--text.vectors", "/home/me/v.txt"]),
+    ],
+)
+def test_settings_as_people_write_them(monkeypatch, written, meant):
+    monkeypatch.setenv("HOME", "/home/me")
+    assert parse_config(written) == parse_config(meant)
+
+
+def test_the_paper_s_schedule_yields_to_the_user_s():
+    config = parse_config(
+        ["--preset=paper", "--model=lscm", "--recipe.min_steps=10", "--recipe.learning_rate=1e-6"]
+    )
+    assert config.schedule_length(steps_per_epoch=5) == 10
+    assert config.recipe.learning_rate_at(9, 10) <= 1e-6
 
 
 def test_paper_recipes():

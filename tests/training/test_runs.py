@@ -280,6 +280,24 @@ def test_processes_and_accumulation_give_one_process_s_gradients(tmp_path, own_d
     )
 
 
+def test_processes_wait_long_and_bear_weights_that_get_no_gradient(tmp_path, quick):
+    (tmp_path / "spare.py").write_text(
+        "import datetime, torch, refseg_fast.train\n"
+        "from refseg_fast.encoders import backbone, tiny\n"
+        "def with_spare_layer(config):\n"
+        "    group = torch.distributed.group.WORLD._get_backend(torch.device('cpu'))\n"
+        "    assert group.options._timeout > datetime.timedelta(hours=12)\n"
+        "    network = tiny.tiny_network(config)\n"
+        "    network.module.spare = torch.nn.Linear(2, 2)\n"
+        "    return network\n"
+        "backbone.IMAGE_NETWORKS['spare'] = with_spare_layer\n"
+        "refseg_fast.train.main()\n"
+    )
+    flags = ["--backbone.name", "spare", "--device", "cpu", "--max_steps", 2, "--accumulate", 2]
+    finish(torchrun(2, tmp_path / "spare.py", *quick, *flags, "--out", tmp_path / "run"))
+    assert step_of(tmp_path / "run") == 2
+
+
 def test_spawned_workers(tmp_path, quick):
     code = (
         "import multiprocessing, refseg_fast.train as t; multiprocessing.set_start_method('spawn'); t.main()"
