@@ -1,5 +1,7 @@
+import contextlib
 import importlib.util
 import os
+import types
 from pathlib import Path
 
 import pytest
@@ -49,3 +51,22 @@ def trained(tmp_path_factory):
                 "--model", model, "--out", folders[model], "--recipe.min_steps", 60, "--recipe.batch_size", 16
             )
     return folders
+
+
+@pytest.fixture
+def pretended_graphs(monkeypatch):
+    """Makes `Replayed` objects for the CPU, whose graphs call the function again on the captured inputs."""
+    import torch
+
+    from refseg_fast import graphs
+
+    def capture(self, inputs):
+        targets = [tensor.clone() for tensor in inputs]
+        result = self.function(*targets)
+        graph = types.SimpleNamespace(replay=lambda: result.copy_(self.function(*targets)))
+        return graph, targets, result
+
+    monkeypatch.setattr(graphs.Replayed, "_capture", capture)
+    monkeypatch.setattr(torch.cuda, "device", lambda device: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda device: None)
+    return lambda function: graphs.Replayed(function, torch.device("cpu"), "this")

@@ -78,7 +78,7 @@ def _check(backend: Any, operators: Sequence[Any], dtypes: Sequence[Any]) -> boo
         return None
     print(f"\n{backend.name}: usable ({backend.hardware()})")
     _print_row("error / allowance", [str(dtype).removeprefix("torch.") for dtype in dtypes])
-    outcomes = []
+    outcomes: list[Any] = []
     for operator in (operator for operator in operators if backend.name in operator.kernels):
         columns = [compare(operator.name, backend.name, backend.device(), dtype) for dtype in dtypes]
         for variant, row in zip(operator.cases, zip(*columns, strict=True), strict=True):

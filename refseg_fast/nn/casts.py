@@ -51,15 +51,18 @@ def cast_together(module: nn.Module, like: Tensor) -> Iterator[None]:
     """Within it, `cast_weight` has the weights of the module's linear layers and convolutions.
 
     Nothing outlives the context, so nothing can go stale. Within another such context, it adds nothing.
+    A module may name children that it runs without autocast in `float32_layers`.
     """
     if torch.compiler.is_compiling() or not (like.is_cuda and is_autocast(like)) or _scope.casts:
         yield
         return
-    layers = (layer for layer in module.modules() if type(layer) in (nn.Linear, nn.Conv2d))
+    modules = list(module.modules())
+    uncast = {getattr(parent, name) for parent in modules for name in getattr(parent, "float32_layers", ())}
+    layers = (layer for layer in modules if type(layer) in (nn.Linear, nn.Conv2d) and layer not in uncast)
     weights = [p for layer in layers for p in layer.parameters(False) if p.dtype == torch.float32]
     weights = [weight for weight in weights if weight.device == like.device and _is_dense(weight)]
     if weights and not is_transforming():
-        casts = _CastTogether.apply(torch.get_autocast_dtype("cuda"), *weights)
+        casts = _CastTogether.apply(torch.get_autocast_dtype(like.device.type), *weights)
         _scope.casts = dict(zip(weights, casts, strict=True))
     try:
         yield

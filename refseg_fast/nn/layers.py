@@ -18,7 +18,7 @@ def is_plain(layer: Any, kind: type[nn.Module]) -> bool:
         return False
     if kind not in (nn.Linear, nn.Conv2d) or torch.compiler.is_compiling():
         return True
-    weight = layer.weight
+    weight: Any = layer.weight
     return type(weight) in (nn.Parameter, Tensor) or is_fake(weight)
 
 

@@ -2,8 +2,9 @@ import torch
 from torch import Tensor, nn
 
 from refseg_fast import ops
-from refseg_fast.nn.layers import call, call_on_pixels
+from refseg_fast.nn.layers import call_on_pixels, is_plain
 from refseg_fast.nn.layout import as_image, as_rows
+from refseg_fast.ops.formulas import without_autocast
 
 
 class MutanFusion(nn.Module):
@@ -12,6 +13,8 @@ class MutanFusion(nn.Module):
     Args:
         length: the L2 norm that n gives each pixel.
     """
+
+    float32_layers = ("sentence_heads",)
 
     def __init__(
         self, vision_channels: int, sentence_channels: int, channels: int, heads: int = 5, length: float = 1.0
@@ -36,5 +39,11 @@ class MutanFusion(nn.Module):
         return call_on_pixels(self.vision_heads, pixels)
 
     def expression_stage(self, vision_heads: Tensor, sentence: Tensor, image_index: Tensor) -> Tensor:
-        language = call(self.sentence_heads, sentence).tanh().unflatten(1, (self.heads, -1))
+        if sentence.is_cuda and is_plain(self.sentence_heads, nn.Linear):
+            # For so few rows, casting the weight and its gradient would move more bytes than it saves.
+            with without_autocast(sentence):
+                language = self.sentence_heads(sentence.to(self.sentence_heads.weight.dtype))
+        else:
+            language = self.sentence_heads(sentence)
+        language = language.tanh().unflatten(1, (self.heads, -1))
         return ops.mutan(vision_heads, language, image_index, length=self.length)

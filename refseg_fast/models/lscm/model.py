@@ -70,9 +70,8 @@ class LSCM(SegmentationModel):
         explain: bool = False,
     ) -> Logits:
         length = self.config.head.feature_length
-        words, sentence = follow_autocast(
-            ops.unit_length(text.words, length=length), ops.unit_length(text.sentence[None], length=length)[0]
-        )
+        (words,) = follow_autocast(ops.unit_length(text.words, length=length))
+        sentence = ops.unit_length(text.sentence[None], length=length)[0]
         shared = (TextFeatures(words, sentence, text.word_mask), expressions, explain)
         pairs = zip(self.levels, features, strict=True)
         results = side_by_side([functools.partial(level, own, *shared) for level, own in pairs])
