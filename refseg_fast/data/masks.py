@@ -1,21 +1,20 @@
-"""From masks as people store them to COCO's run-length encoding, the form that prepared data keeps."""
+"""COCO's polygons and its run-length encoding, which is the form that prepared data keeps."""
 
 import warnings
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image
 
-from refseg_fast.data.image_files import Size, max_pixels, opened_image
+from refseg_fast.data.image_files import Size, max_pixels
 from refseg_fast.errors import InputError
 
 PROPORTIONS_TOLERANCE = 0.03
+MAX_OUTLINE = 5_000_000
 
 # pycocotools' decode sets off this warning under NumPy 2.
 warnings.filterwarnings("ignore", "__array__ implementation", DeprecationWarning, r"pycocotools\.")
-
-_TRANSPARENT = -1
 
 
 def encode(mask: np.ndarray) -> str:
@@ -39,9 +38,7 @@ def is_empty(counts: str, size: Size) -> bool:
 def check_size(name: object, found: tuple[int, ...], size: Size) -> None:
     if tuple(found) != tuple(size):
         shown = "×".join(map(str, found[::-1]))
-        raise InputError(
-            f"{name} is {shown}, and its image {size[1]}×{size[0]}: they must have one size".lstrip()
-        )
+        raise InputError(f"{name} is {shown}, and its image {size[1]}×{size[0]}: they must have one size")
 
 
 def check_proportions(image: Path, size: Size, frame: Size) -> None:
@@ -66,78 +63,72 @@ def from_segmentation(segmentation: Any, size: Size) -> str:
     from pycocotools import mask as coco
 
     try:
-        one_part = isinstance(segmentation, dict) or (
-            segmentation and isinstance(segmentation[0], int | float)
-        )
-        parts = [_part(part, size) for part in ([segmentation] if one_part else segmentation)]
+        parts = [
+            _from_rle(part, size) if isinstance(part, dict) else _from_polygon(part, size)
+            for part in parts_of(segmentation)
+        ]
     except InputError:
         raise
-    except (KeyError, TypeError, ValueError, OverflowError):
-        raise InputError("the segmentation is neither COCO polygons nor a valid RLE") from None
+    except (LookupError, TypeError, ValueError, OverflowError):
+        raise InputError(
+            "the segmentation is neither COCO polygons, [[x, y, x, y, …]], nor a valid RLE: export it again"
+        ) from None
     drawn = [part for part in parts if part is not None]
-    return coco.merge(drawn)["counts"].decode() if drawn else encode(np.zeros(size))
+    return coco.merge(drawn)["counts"].decode() if drawn else encode(np.zeros(size, bool))
 
 
-def _part(part: Any, size: Size) -> Any:
-    """pycocotools trusts its input, and would read a bad one as noise or write past its buffer."""
+def parts_of(segmentation: Any) -> Any:
+    is_flat = isinstance(segmentation, list) and segmentation and isinstance(segmentation[0], int | float)
+    return [segmentation] if is_flat or isinstance(segmentation, dict) else segmentation
+
+
+# pycocotools trusts its input, and would read a bad one as noise or write past its buffer.
+def _from_polygon(polygon: Any, size: Size) -> Any:
     from pycocotools import mask as coco
 
-    if not isinstance(part, dict):
-        points = np.asarray(part, float)
-        if points.ndim != 1 or len(points) % 2 or not (np.abs(points) < 10 * max(size) + 1000).all():
-            raise ValueError
-        # Fewer than three points enclose nothing, and pycocotools would take two for a box.
-        return coco.frPyObjects([points.tolist()], *size)[0] if len(points) >= 6 else None
-    check_size("the RLE", part["size"], size)
-    if isinstance(part["counts"], list):
-        if sum(part["counts"]) != size[0] * size[1] or min(part["counts"]) < 0:
-            raise ValueError
-        return coco.frPyObjects(part, *size)
-    counts = part["counts"].decode() if isinstance(part["counts"], bytes) else part["counts"]
-    if encode(decode(counts, size)) != counts:
+    points = np.asarray(polygon, float)
+    if points.ndim != 1 or len(points) % 2 or not (np.abs(points) < 10 * max(size) + 1000).all():
         raise ValueError
-    return {"size": list(size), "counts": counts}
+    # Fewer than three points enclose nothing, and pycocotools would take two for a box.
+    if len(points) < 6:
+        return None
+    if np.abs(points[2:] - points[:-2]).sum() > MAX_OUTLINE:
+        raise InputError(f"a polygon's outline is over {MAX_OUTLINE:,} pixels long: put the mask in a file")
+    return coco.frPyObjects([points.tolist()], *size)[0]
 
 
-def read_mask_file(path: Path, size: Size, value: int | list[int] | None = None) -> np.ndarray:
-    """The pixels with `value`; without one, those of the file's only label.
+def _from_rle(rle: dict[str, Any], size: Size) -> Any:
+    from pycocotools import mask as coco
 
-    A label is a grey level, a palette index or a colour. The background is transparent, or else black.
-    """
-    with opened_image(path) as image:
-        ImageOps.exif_transpose(image, in_place=True)
-        check_size("", image.size[::-1], size)
-        plain = image.mode in ("1", "L", "F") or image.mode.startswith("I")
-        if plain:
-            labels = colours = np.asarray(image) + np.int32(0)
-        else:
-            rgba = np.asarray(image.convert("RGBA")).astype(np.int32)
-            colours = np.where(rgba[..., 3] == 0, _TRANSPARENT, _packed(*np.moveaxis(rgba[..., :3], 2, 0)))
-            labels = np.asarray(image) if image.mode == "P" else colours
-        indexed = plain or image.mode == "P"
-    if value is not None:
-        if isinstance(value, list):
-            mask = colours == (value[0] if plain and len(set(value)) == 1 else _packed(*value))
-        else:
-            mask = labels == (value if indexed else _packed(value, value, value))
-        if not mask.any():
-            raise InputError(f"{path} has no pixel of mask_value {value}")
-        return mask
-    # A palette may put its background at any index.
-    background = next(
-        (labels[where].min() for where in (colours == _TRANSPARENT, colours == 0) if where.any()), 0
-    )
-    mask = labels != background
-    found = np.unique(labels[mask]).tolist()
-    if len(found) > 1:
-        names = [label if indexed else [label >> 16, label >> 8 & 255, label & 255] for label in found[:4]]
-        more = ", …" if len(found) > len(names) else ""
-        raise InputError(
-            f"{path} has {len(found)} labels ({', '.join(map(str, names))}{more}): "
-            "pick one with mask_value, or save the mask as a PNG with hard edges"
-        )
-    return mask
+    check_size("the RLE", rle["size"], size)
+    runs = rle["counts"] if isinstance(rle["counts"], list) else _runs(rle["counts"])
+    if sum(runs) != size[0] * size[1] or any(run < 0 or run % 1 for run in runs):
+        raise ValueError
+    # Without its empty runs, one mask has one encoding.
+    joined = [0]
+    for index, run in enumerate(runs):
+        if index % 2 != len(joined) % 2:
+            joined[-1] += run
+        elif run:
+            joined.append(run)
+    return coco.frPyObjects({"size": list(size), "counts": joined}, *size)
 
 
-def _packed(red: Any, green: Any, blue: Any) -> Any:
-    return red << 16 | green << 8 | blue
+def _runs(text: str | bytes) -> list[int]:
+    """COCO writes five bits a character, and from the fourth run on the difference to the last but one."""
+    runs: list[int] = []
+    run = shift = 0
+    for character in text.encode() if isinstance(text, str) else bytes(memoryview(text)):
+        code = character - ord("0")
+        if not 0 <= code < 64 or shift > 30:
+            raise ValueError
+        run |= (code & 31) << shift
+        shift += 5
+        if not code & 32:
+            if code & 16:
+                run -= 1 << shift
+            runs.append(run + runs[-2] if len(runs) > 2 else run)
+            run = shift = 0
+    if shift:
+        raise ValueError
+    return runs

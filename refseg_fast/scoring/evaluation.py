@@ -15,7 +15,7 @@ from torch import Tensor
 
 from refseg_fast.checkpoints import Checkpoint
 from refseg_fast.data.batches import ScoringBatch, ScoringBatches, loading
-from refseg_fast.data.masks import read_mask_file
+from refseg_fast.data.mask_files import read_mask_file
 from refseg_fast.data.records import Split
 from refseg_fast.data.sampling import scoring_plan
 from refseg_fast.errors import InputError

@@ -5,13 +5,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from refseg_fast.data.division import Division
+from refseg_fast.data.formats.spellings import plain_name
 from refseg_fast.errors import InputError
-from refseg_fast.text.parsers import clean_text
-
-
-def plain_name(name: str) -> str:
-    """A split's or a column's name without what must not matter: letter case and spaces."""
-    return clean_text(name).replace(" ", "")
 
 
 class UnknownSplit(InputError):
