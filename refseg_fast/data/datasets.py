@@ -37,6 +37,15 @@ def open_split(config: DataConfig, split: str, parser: str, division: Division =
     return cached_split(source, split, parser, skip_broken=config.skip_broken)
 
 
+def default_dataset(data: str | None) -> str | None:
+    """The one that is read without `--dataset`."""
+    return next((name for name, _ in _datasets_at(Path(data).expanduser())), None) if data else None
+
+
+def _datasets_at(path: Path) -> list[tuple[str, type[Source]]]:
+    return [(name, reader) for reader in FORMATS for name in reader.datasets_at(path)]
+
+
 def open_source(config: DataConfig) -> Source | None:
     """None for the generated shapes."""
     if config.data is None:
@@ -48,7 +57,7 @@ def open_source(config: DataConfig) -> Source | None:
         raise InputError(f"{config.data} does not exist: --data is a dataset's folder or a JSON Lines file")
     if path.is_file() and (config.dataset or config.split_by):
         raise InputError(f"{config.data} is a dataset of its own: leave out --dataset and --split_by")
-    present = [(name, reader) for reader in FORMATS for name in reader.datasets_at(path)]
+    present = _datasets_at(path)
     named = [(name, reader) for reader in FORMATS for name in reader.names]
     names = ", ".join(dict(named + present))
     if config.dataset:

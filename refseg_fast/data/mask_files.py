@@ -132,7 +132,7 @@ def _two_level_object(pixels: _Pixels) -> np.ndarray | None:
         planes *= 255
     elif planes.max() > 255:
         planes /= 257
-    return cut_halfway(planes)
+    return cut_halfway(planes, pixels.is_lossy)
 
 
 def _lossy_labels(path: Path) -> InputError:

@@ -8,7 +8,7 @@ LOWEST_SOFT_LEVEL = 32
 _LARGEST_ODD_SHARE = 0.25
 
 
-def cut_halfway(planes: np.ndarray) -> np.ndarray | None:
+def cut_halfway(planes: np.ndarray, is_lossy: bool) -> np.ndarray | None:
     """The object in `[H,W,C]` values from 0 to 255. None unless they are black, one colour, and edges."""
     from scipy import ndimage
 
@@ -28,11 +28,14 @@ def cut_halfway(planes: np.ndarray) -> np.ndarray | None:
 
     others = (planes != colour).any(2) & (planes != background).any(2)
     if not others.any():
-        return None if background.any() else mask
+        return None if background.any() and not is_lossy else mask
     box = tuple(slice(max(side.start - 4, 0), side.stop + 4) for side in ndimage.find_objects(others + 0)[0])
-    if _has_flat_label(planes[box], others[box]) or _has_third_level(planes[box] / level, colour / level):
+    if _has_third_level(planes[box] / level, colour / level):
         return None
-    return None if _has_detached_label(strength / level, others) else mask
+    # A lossy format keeps no label exactly, and leaves faint blocks and specks of its own.
+    if not is_lossy and (_has_flat_label(planes[box], others[box]) or _has_thin_label(strength, others, mask)):
+        return None
+    return mask
 
 
 def _commonest(colours: np.ndarray) -> np.ndarray:
@@ -52,7 +55,9 @@ def _has_flat_label(planes: np.ndarray, others: np.ndarray) -> bool:
     """A label that was stored exactly, however near to the two levels it is."""
     from scipy import ndimage
 
-    flat = ndimage.maximum_filter(others & (_spread(planes, 3) == 0), 3)
+    # Many values may be noise, which enlarging has made flat in small squares.
+    side = 3 if len(np.unique(planes[others])) < 8 else 9
+    flat = ndimage.maximum_filter(others & (_spread(planes, side) == 0), side)
     return bool(flat[others].mean() > 0.5)
 
 
@@ -71,12 +76,14 @@ def _has_third_level(planes: np.ndarray, colour: np.ndarray) -> bool:
     )
 
 
-def _has_detached_label(strength: np.ndarray, others: np.ndarray) -> bool:
-    """A label too thin to be flat, which is no edge because it touches no object."""
+def _has_thin_label(strength: np.ndarray, others: np.ndarray, mask: np.ndarray) -> bool:
+    """A line or a dot that is no edge, as it touches no object."""
     from scipy import ndimage
 
     parts, _ = ndimage.label(strength > 0, np.ones((3, 3)))
-    # Faint specks of many values are noise.
-    faint = 1 / 8 if np.ptp(strength[others]) else 0
-    detached = others & (strength > faint) & ~np.isin(parts, np.unique(parts[strength > 0.75]))
+    detached = others & ~np.isin(parts, np.unique(parts[mask & ~others]))
+    # Noise is faint, and comes in specks or in many values.
+    is_one_line = len(np.unique(strength[detached])) == 1 and np.bincount(parts[detached]).max() >= 8
+    if not is_one_line:
+        detached &= strength > strength.max() / 8
     return bool(detached[others].mean() > _LARGEST_ODD_SHARE)

@@ -44,7 +44,9 @@ class Backbone(nn.Module):
                 f"backbone {config.name} has {len(channels)} levels of features, and {levels} are needed"
             )
         self.channels, self.strides = list(channels[-levels:]), list(strides[-levels:])
-        for name, values in (("mean", mean), ("std", std)):
+        self.is_bgr = config.channel_order == "bgr"
+        for name, given, own in (("mean", config.mean, mean), ("std", config.std, std)):
+            values = given or (own[::-1] if self.is_bgr else own)
             self.register_buffer(name, torch.tensor(values).view(3, 1, 1) * 255)
         self.network.requires_grad_(not self.frozen)
         self.dropout = nn.Dropout2d(config.dropout)
@@ -56,6 +58,8 @@ class Backbone(nn.Module):
         return self
 
     def forward(self, images: Tensor) -> FeaturePyramid:
+        if self.is_bgr:
+            images = images.flip(1)
         normalized = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
         # The fused form has no backward, and a compiler fuses by itself.
         if torch.compiler.is_compiling() or (torch.is_grad_enabled() and not self.frozen):

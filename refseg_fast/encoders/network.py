@@ -1,11 +1,13 @@
 """What an image network is built from, and what it hands to the backbone."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from torch import Tensor, nn
 
+from refseg_fast.errors import InputError
 from refseg_fast.settings import require_at_least, require_probability
 
 
@@ -19,6 +21,9 @@ class BackboneConfig:
         frozen: Whether it stays as it is, in eval mode.
         dropout: The share of its feature channels that training drops.
         output_stride: Dilates the deeper levels to this stride, in backbones that can.
+        channel_order: The order of the colours that the weights expect.
+        mean: Subtracted from the colours, which run from 0 to 1, in that order. By default, the model's own.
+        std: Divides them after that. By default, the model's own.
     """
 
     name: str = "resnet18.a1_in1k"
@@ -26,10 +31,27 @@ class BackboneConfig:
     frozen: bool = True
     dropout: float = 0.0
     output_stride: int | None = None
+    channel_order: Literal["rgb", "bgr"] = "rgb"
+    mean: list[float] | None = None
+    std: list[float] | None = None
 
     def __post_init__(self) -> None:
         require_probability("backbone.dropout", self.dropout)
         require_at_least(1, self, "backbone.", "output_stride")
+        self.mean = _checked_colour("mean", self.mean, lowest=0)
+        self.std = _checked_colour("std", self.std, lowest=math.ulp(0))
+
+
+def _checked_colour(name: str, values: Sequence[float] | None, lowest: float) -> list[float] | None:
+    if values is None:
+        return None
+    are_three = isinstance(values, list | tuple) and len(values) == 3
+    if not are_three or not all(isinstance(value, int | float) and lowest <= value <= 1 for value in values):
+        raise InputError(
+            f"backbone.{name} must be three numbers {'above' if lowest else 'from'} 0 and up to 1, "
+            f"not {values!r}: divide values for colours from 0 to 255 by 255"
+        )
+    return [float(value) for value in values]
 
 
 class ImageNetwork(NamedTuple):

@@ -18,7 +18,7 @@ class TextConfig:
         vectors: "random", "glove" (840B, downloaded once), a text or zip file, or "spacy:PIPELINE".
         dimensions: Of a word vector. Pretrained vectors bring their own.
         frozen: Whether the word vectors stay as they are.
-        common_words: Pretrained vectors' most frequent words to keep beside the training set's.
+        common_words: How many of a vector file's first words, its commonest, to keep beside the dataset's.
     """
 
     encoder: str | None = None

@@ -3,14 +3,30 @@
 from pathlib import Path
 from typing import Any
 
-from torch import nn
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from refseg_fast.encoders.network import BackboneConfig, ImageNetwork, misfit_weights
 from refseg_fast.errors import InputError
 
 
+class SubsamplingConv(nn.Conv2d):
+    """A strided 1×1 convolution that skips pixels first.
+
+    With under 16 channels, stored last, torch's own corrupts the heap in its backward on a CPU.
+    """
+
+    def forward(self, features: Tensor) -> Tensor:
+        kept = features[..., :: self.stride[0], :: self.stride[1]]
+        return F.conv2d(kept, self.weight, self.bias, groups=self.groups)
+
+
 def timm_network(config: BackboneConfig) -> ImageNetwork:
     module: Any = _feature_extractor(config, config.weights)
+    for layer in module.modules():
+        is_pointwise = type(layer) is nn.Conv2d and (layer.kernel_size, layer.padding) == ((1, 1), (0, 0))
+        if is_pointwise and layer.stride != (1, 1) and layer.in_channels < 16:
+            layer.__class__ = SubsamplingConv
     levels, statistics = module.feature_info, module.pretrained_cfg
     return ImageNetwork(module, levels.channels(), levels.reduction(), statistics["mean"], statistics["std"])
 
@@ -41,7 +57,7 @@ def _feature_extractor(config: BackboneConfig, weights: str) -> nn.Module:
     if weights != "random":
         # The whole model checks the file; the feature extractor renames and drops layers.
         whole = timm.create_model(config.name, **options)
-        _load_file(whole, Path(weights), config.name)
+        _load_file(whole, Path(weights).expanduser(), config.name)
         overlay = {"state_dict": whole.state_dict()}
         return timm.create_model(
             config.name, features_only=True, pretrained=True, pretrained_cfg_overlay=overlay, **options

@@ -33,6 +33,7 @@ class Backbone(nn.Module):
     dropout: nn.Dropout2d
     levels: int
     frozen: bool
+    is_bgr: bool
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -42,6 +43,8 @@ class Backbone(nn.Module):
 
     def forward(self, images: Tensor, image_index: Tensor | None = None) -> list[Tensor]:
         """The last levels, shallowest first: computed once per image, and then repeated per expression."""
+        if self.is_bgr:
+            images = images.flip(1)
         images = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
         levels = [self.dropout(level) for level in self.network(images)[-self.levels :]]
         return levels if image_index is None else [level[image_index] for level in levels]

@@ -38,7 +38,7 @@ def _lscm_settings(model: Any) -> dict[str, Any]:
 _FORMS: dict[str, tuple[type[nn.Module], _ReadSettings]] = {
     "ConvBlock": (backbone.ConvBlock, _attributes()),
     "TinyNetwork": (backbone.TinyNetwork, _attributes()),
-    "Backbone": (backbone.Backbone, _attributes("levels", "frozen")),
+    "Backbone": (backbone.Backbone, _attributes("levels", "frozen", "is_bgr")),
     "GRUEncoder": (text.GRUEncoder, _attributes()),
     "LSTMEncoder": (text.LSTMEncoder, _attributes()),
     "QueryGeneration": (vlt.QueryGeneration, _attributes()),

@@ -1,6 +1,6 @@
 """What a sentence says of its image's mirror image, where that is certain."""
 
-import itertools
+import functools
 import re
 from collections.abc import Sequence
 
@@ -10,15 +10,22 @@ _OPPOSITE = {"left": "right", "right": "left"}
 _SIDE = re.compile("left|right")
 # A side, alone or run together with words of place: "leftmost", "bottomright", "top/left".
 _PLACE = (
-    "(?:top|bottom|upper|lower|far|front|back|mid|middle|center|centre|most|hand|side|corner|the|on|[/.,-])*"
+    "(?:top|bottom|upper|lower|far|front|back|mid|middle|center|centre|most|est|ish|hand|side|corner|the|on|[/.,-])*"
 )
 _SIDE_WORD = re.compile(f"{_PLACE}(?:left|right){_PLACE}")
-_LOOKS_LIKE_A_SIDE = re.compile(r"(?:b|f|up|out|down|copy|w)right.*|cleft|leftovers?")
-# Directions that a mirror changes, but no exchange of words can: clocks, compasses, short forms and slips.
+# Words that hold a side's letters, or are one slip from them, and mean something else.
+_NO_SIDE = re.compile(r"(?:b|f|up|out|down|copy|w)right.*|[eflmnst]ight|l[io]ft|le[ns]t|[cdhw]l?eft|leftovers?")
+_SLIP = re.compile(
+    "|".join(
+        f"{side[:i]}.?{side[i + 1 :]}|{side[:i]}.{side[i:]}|{side[:i]}{side[i : i + 2][::-1]}{side[i + 2 :]}"
+        for side in _OPPOSITE
+        for i in range(len(side))
+    )
+)
+# Directions that a mirror changes, and no exchange of words can: clocks, compasses and short forms.
 _OTHER_DIRECTION = re.compile(
-    r".*clock.*|\d+(?::\d\d|[ap]m|o.?c?)|pm|(?:north|south)?(?:east|west)(?:ern|ernmost|most)?|port|starboard"
-    r"|[lr]|[lr]t|[lr]hs|lft|lef|let|lefy|letf|elft|lfet|leff?t?t|rght|rigt|rigth|righ|riht|rite|rihgt|ight"
-    r"|riight|rigjt|rigght|roght|ritgh|irght|girht"
+    r".*clock.*|\d+(?::\d\d|[ap]m|o.?c?)|pm|(?:north|south)?(?:east|west)(?:ern)?(?:most)?"
+    r"|port|starboard|[lr]|[lr]t|[lr]hs|rite"
 )
 # Before these, "right" can mean "directly".
 _AFTER_DIRECTLY = frozenset(
@@ -43,15 +50,19 @@ def can_be_mirrored(sentences: Sequence[Sequence[str]]) -> bool:
 
 
 def _is_certain(words: Sequence[str]) -> bool:
-    for before, word, after in zip(itertools.chain([""], words), words, [*words[1:], ""], strict=False):
-        if _SIDE.search(word):
-            if not _SIDE_WORD.fullmatch(word) and not _LOOKS_LIKE_A_SIDE.fullmatch(word):
-                return False
-            if word == "right" and after in _AFTER_DIRECTLY and before not in _BEFORE_A_SIDE:
-                return False
-        elif _OTHER_DIRECTION.fullmatch(word):
+    for before, word, after in zip(["", *words], words, [*words[1:], ""], strict=False):
+        if word == "right" and after in _AFTER_DIRECTLY and before not in _BEFORE_A_SIDE:
+            return False
+        if _is_doubtful(word):
             return False
     return not _OTHER_SENSE.search(" ".join(words))
+
+
+@functools.lru_cache(1 << 16)
+def _is_doubtful(word: str) -> bool:
+    if _SIDE_WORD.fullmatch(word) or _NO_SIDE.fullmatch(word):
+        return False
+    return bool(_SIDE.search(word) or _SLIP.fullmatch(word) or _OTHER_DIRECTION.fullmatch(word))
 
 
 def mirrored_word(word: str) -> str:

@@ -17,7 +17,7 @@ MAX_LINE = 1 << 20
 
 
 class _Selection:
-    """Takes the wanted words and the first `common` plain ones. Sources list the most frequent first."""
+    """Takes the wanted words and the first `common` plain ones. Files list the most frequent first."""
 
     def __init__(self, wanted: Collection[str], common: int) -> None:
         self.wanted, self.common = set(wanted), common
@@ -42,11 +42,12 @@ class _Selection:
 
 
 def read_vectors(source: str, wanted: Collection[str], common: int) -> dict[str, np.ndarray]:
-    selection = _Selection(wanted, common)
+    # A pipeline's words come in no order, so none can be called common.
+    selection = _Selection(wanted, 0 if source.startswith("spacy:") else common)
     if source.startswith("spacy:"):
         _read_spacy(source.removeprefix("spacy:"), selection)
     else:
-        _read_file(_download_glove() if source == "glove" else Path(source), selection)
+        _read_file(_download_glove() if source == "glove" else Path(source).expanduser(), selection)
     if not selection.vectors.keys() & selection.wanted:
         raise InputError(
             f"{source} has a vector for none of the dataset's words: choose other --text.vectors"

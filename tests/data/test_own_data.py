@@ -1,8 +1,7 @@
-import json
-
 import numpy as np
 import pytest
 from PIL import Image
+from pycocotools import mask as coco
 
 from refseg_fast.data import masks
 from refseg_fast.data.datasets import DataConfig, open_split
@@ -47,6 +46,14 @@ def dataset(tmp_path):
     return write
 
 
+def compressed(runs):
+    return coco.frPyObjects({"size": [20, 30], "counts": runs}, 20, 30)["counts"].decode()
+
+
+def with_empty_runs():
+    return [100, 0, 2, 3, 0, 5, *[12, 8] * 9, 310, 0]
+
+
 TWO_LABELS = MASK + 2 * np.roll(MASK, 10, 0)
 
 
@@ -70,6 +77,9 @@ TWO_LABELS = MASK + 2 * np.roll(MASK, 10, 0)
         (None, {"mask": [box(5, 2, 15, 10)]}),
         (None, {"mask": box(5, 2, 15, 10)}),
         (None, {"mask": {"size": [20, 30], "counts": masks.encode(MASK)}}),
+        (None, {"mask": {"size": [20, 30], "counts": with_empty_runs()}}),
+        (None, {"mask": {"size": [20, 30], "counts": compressed(with_empty_runs())}}),
+        (Image.fromarray(TWO_LABELS), {"Mask Value": 1, "split": " TRAIN\u200b", "category": "test"}),
         (None, {"mask": ".\\mask.png", "image": "./photo.png"}),
     ],
 )
@@ -90,6 +100,13 @@ def test_every_form_of_one_mask(dataset, picture, changes):
         (None, {"mask": {"size": [20, 30], "counts": masks.encode(MASK[:, :20])}}, "valid RLE"),
         (None, {"mask": [[0, 0, 1e12, 0, 5, 5]]}, "neither COCO polygons"),
         (None, {"mask": [2, 3, 10, 10]}, "encloses no pixel"),
+        (None, {"mask": [[0.1, 0.1, 0.9, 0.1, 0.9, 1]]}, "from 0 to 1"),
+        (None, {"mask": [], "bbox": [5, 2, 10, 8]}, "boxes, not masks"),
+        (None, {"mask": {"size": [20, 30], "counts": [0.5, 599.5]}}, "valid RLE"),
+        (None, {"mask": [[0, 0, 1000, 1000] * 2000]}, "outline is over"),
+        (None, {"mask": False}, "a file, polygons or an RLE"),
+        (None, {"mask_vlaue": 1}, 'seems to mean "mask_value"'),
+        *((None, {"split": slip}, "seems to mean 'train'") for slip in ("trian", "Training", "train,", "tran")),
         (None, {"mask": None}, 'no "mask"'),
         (None, {"text": ["cat", " ."]}, "blank"),
         (None, {"text": "a" * 3000}, "the limit is 2,000"),
@@ -119,21 +136,49 @@ def test_byte_order_mark_crlf_and_blank_lines(own_data):
     assert contents(opened(untidy)) == contents(opened(own_data))
 
 
-def test_validation_is_held_out_by_image_whatever_the_order(own_data):
-    reversed_lines = write_lines(
-        own_data.with_name("reversed.jsonl"), map(json.loads, own_data.read_text().splitlines()[::-1])
-    )
-    train, val = opened(own_data), opened(own_data, "val")
-    assert (train.image_count, val.image_count) == (5, 1)
-    assert not np.isin(val.image_keys, train.image_keys).any()
-    assert opened(reversed_lines, "val").image_keys == val.image_keys
+def test_a_split_without_any_mask_is_refused(dataset):
+    file = write_lines(dataset(), [LINE | {"mask": []}] * 2)
+    with pytest.raises(InputError, match=r"every mask .* is empty, as in an export of boxes"):
+        opened(file)
 
 
-def test_an_edited_mask_is_noticed(dataset, tmp_path):
-    file = dataset()
-    opened(file)
-    Image.fromarray(1 - MASK).save(tmp_path / "mask.png")
-    assert np.array_equal(opened(file).scene(0).mask(1), 1 - MASK)
+def test_contradictions_are_counted_and_named(dataset, tmp_path):
+    (tmp_path / "copy.png").write_bytes((tmp_path / "photo.png").read_bytes())
+    (note,) = opened(dataset(image="copy.png", text="Cat.")).notes
+    assert note.startswith('1 phrases have different masks in the same image, such as "cat"')
+    assert "(data.jsonl, line 1 and data.jsonl, line 2): merge" in note
+    assert not opened(write_lines(dataset(), [LINE, LINE | {"mask": box(5, 2, 15, 10)}])).notes
+
+
+@pytest.mark.parametrize(
+    ("size", "polygons", "is_percent"),
+    [
+        ((640, 480), [box(10.2, 20.7, 60.1, 90.3)], True),
+        ((640, 480), [box(10, 20, 60, 90), box(5, 5, 30, 30), box(50, 40, 95, 80)], True),
+        ((64, 48), [box(10.2, 20.7, 60.1, 90.3)], True),
+        ((640, 480), [box(10, 20, 60, 90)], False),
+        ((640, 480), [box(10.2, 20.7, 60.1, 90.3), box(200, 20, 300, 90)], False),
+        ((128, 128), [box(10.2 + n, 20.7, 60.1, 90.3) for n in range(20)], False),
+    ],
+)
+def test_percentages_are_told_from_objects_in_the_corner(tmp_path, size, polygons, is_percent):
+    Image.new("RGB", size).save(tmp_path / "photo.png")
+    file = write_lines(tmp_path / "data.jsonl", [LINE | {"mask": [polygon]} for polygon in polygons])
+    if is_percent:
+        with pytest.raises(InputError, match=r"line 1: .* in percent"):
+            opened(file)
+    else:
+        assert opened(file).expression_count == len(polygons)
+
+
+@pytest.mark.parametrize("folder", ["real", "."])
+def test_paths_out_of_a_linked_folder(tmp_path, folder):
+    (tmp_path / "real" / "lists").mkdir(parents=True)
+    (tmp_path / "link").symlink_to(tmp_path / "real" / "lists")
+    Image.new("RGB", (30, 20)).save(tmp_path / folder / "photo.png")
+    line = LINE | {"image": "../photo.png", "mask": box(5, 2, 15, 10)}
+    scene = opened(write_lines(tmp_path / "link" / "data.jsonl", [line])).scene(0)
+    assert scene.image().shape == (20, 30, 3)
 
 
 def test_an_empty_mask_is_counted(dataset):

@@ -13,6 +13,7 @@ from refseg_fast.data.datasets import DataConfig, open_split
 from refseg_fast.errors import InputError
 from refseg_fast.text import parsers
 from tests.datasets import box, write_refer
+from tests.launch import parse_config
 
 SQUARE = [box(2, 2, 12, 12)]
 
@@ -137,13 +138,34 @@ def test_prepared_once_outside_the_dataset_and_again_after_a_change(tmp_path, mo
     assert opened(tmp_path).words == ["newer"]
 
 
-def test_referit(tmp_path):
-    (tmp_path / "images").mkdir()
-    (tmp_path / "mask").mkdir()
-    Image.new("RGB", (30, 20), "red").save(tmp_path / "images" / "7.jpg", "GIF")
+@pytest.mark.parametrize("segmentation", [[box(4, 8, 24, 16)], "rle"])
+def test_masks_are_scaled_from_the_frame_that_the_json_gives(tmp_path, segmentation):
+    if segmentation == "rle":
+        segmentation = coco.frPyObjects([box(4, 8, 24, 16)], 48, 64)[0]
+        segmentation["counts"] = segmentation["counts"].decode()
+    write_refer(
+        tmp_path,
+        [(1, "train", segmentation, ["it"])],
+        folder="train2014",
+        picture=lambda _: np.zeros((48, 64), np.uint8),
+    )
+    Image.new("RGB", (48, 36)).save(tmp_path / "train2014" / "1.jpg")
+    split = opened(tmp_path)
+    assert split.scene(0).mask(0)[6:12, 3:18].sum() == split.scene(0).mask(0).sum() == 90
+    assert split.notes == ["1 masks are scaled to an image file of another size"]
+    Image.new("RGB", (48, 64)).save(tmp_path / "train2014" / "1.jpg")
+    with pytest.raises(InputError, match=r"1\.jpg is 48×64, and its annotations are for 64×48"):
+        opened(tmp_path)
+
+
+@pytest.mark.parametrize("inner", [".", "referit"])
+def test_referit(tmp_path, inner):
+    (tmp_path / inner / "images").mkdir(parents=True)
+    (tmp_path / inner / "mask").mkdir()
+    Image.new("RGB", (30, 20), "red").save(tmp_path / inner / "images" / "7.jpg", "GIF")
     labels = np.full((20, 30), -1)
     labels[:5] = 0
-    scipy.io.savemat(tmp_path / "mask" / "7_2.mat", {"segimg_t": labels})
+    scipy.io.savemat(tmp_path / inner / "mask" / "7_2.mat", {"segimg_t": labels})
     (tmp_path / "referit_query_test.json").write_text(json.dumps({"7_2": ["Sky", "el cielo azul ñ"]}))
     scene = opened(tmp_path, "test").scene(0)
     assert np.array_equal(scene.mask(0), labels == 0)
@@ -151,6 +173,11 @@ def test_referit(tmp_path):
     assert [e.sentence.words[-1] for e in scene.expressions] == ["sky", "ñ"]
     with pytest.raises(InputError, match="its splits are test"):
         opened(tmp_path, "val")
+    for name in ("train", "val"):
+        (tmp_path / f"referit_query_{name}.json").write_text(json.dumps({"7_2": [name]}))
+    assert opened(tmp_path, "TrainVal").words == ["train", "val"]
+    flags = ["--model", "lscm", "--preset", "paper", "--data", tmp_path]
+    assert parse_config(flags).run.train_split == "trainval"
 
 
 def test_a_missing_parser_names_its_command(tmp_path, monkeypatch):

@@ -1,14 +1,20 @@
+import subprocess
+import sys
+
 import pytest
 import safetensors.torch
 import timm
 import torch
 
 from refseg_fast import ops
+from refseg_fast.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
 from refseg_fast.encoders import Backbone, BackboneConfig
 from refseg_fast.encoders.frozen import run_frozen
 from refseg_fast.errors import InputError
 from refseg_fast.models import build_model, model_preset
 from refseg_fast.reference import twin
+from refseg_fast.text.tokenizer import Tokenizer
+from refseg_fast.text.vocabulary import WordVocabulary
 
 IMAGES = torch.rand(1, 3, 64, 64, generator=torch.Generator().manual_seed(0)) * 255
 
@@ -106,6 +112,55 @@ def test_a_failed_download_is_an_error(monkeypatch):
     monkeypatch.setattr(timm.models._builder, "load_pretrained", offline)
     with pytest.raises(InputError, match=r"could not download .* --backbone\.weights random"):
         Backbone(BackboneConfig(name="resnet18"), 3, pretrained=True)
+
+
+def test_the_weights_own_colours_are_stored_with_the_model(tmp_path):
+    config = model_preset("vlt", "tiny")
+    config.backbone = BackboneConfig(
+        name="tiny", weights="random", channel_order="bgr", mean=[0.2, 0.4, 0.6], std=[1 / 255] * 3
+    )
+    tokenizer = Tokenizer("rules", WordVocabulary([]), 20)
+    save_checkpoint(tmp_path / "model.safetensors", Checkpoint(build_model(config, 2), tokenizer))
+    backbone = load_checkpoint(tmp_path).model.backbone
+    expected = backbone.network(IMAGES.flip(1) - torch.tensor([51, 102, 153]).view(3, 1, 1))[-1]
+    torch.testing.assert_close(backbone(IMAGES).levels[-1], expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(twin(backbone)(IMAGES)[-1], expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("setting", [{"mean": [104, 117, 123]}, {"mean": [0.5]}, {"std": [1, 0, 1]}])
+def test_statistics_in_other_units_are_refused(setting):
+    with pytest.raises(InputError, match=r"backbone\.(mean|std) must be three numbers"):
+        BackboneConfig(**setting)
+
+
+@pytest.mark.parametrize("name", ["vlt", "lscm"])
+def test_inception_serves_frozen(name):
+    config = model_preset(name, "small")
+    config.image_size, config.backbone = 128, BackboneConfig(name="inception_v3")
+    words = torch.tensor([[2, 3]])
+    logits = build_model(config, 5)(IMAGES.repeat(2, 1, 2, 2), words, words, torch.tensor([0]))
+    assert logits.shape[-2:] == (128, 128)
+    assert logits.isfinite().all()
+
+
+TRAIN_REPVGG = """
+import timm, torch
+from refseg_fast.encoders import Backbone, BackboneConfig
+
+backbone = Backbone(BackboneConfig(name="repvgg_a0", frozen=False), 3, pretrained=False)
+backbone.to(memory_format=torch.channels_last)
+for side in (64, 128, 96):
+    images = torch.rand(4, 3, side, side) * 255
+    backbone(images).levels[0].square().mean().backward()
+plain = timm.create_model("repvgg_a0", features_only=True)
+plain.load_state_dict(backbone.network.state_dict())
+expected = plain((images - backbone.mean) / backbone.std)[-3]
+torch.testing.assert_close(backbone(images).levels[0], expected, rtol=1e-2, atol=1e-2)
+"""
+
+
+def test_repvgg_trains_without_aborting_its_process():
+    assert subprocess.run([sys.executable, "-c", TRAIN_REPVGG], check=False).returncode == 0
 
 
 def test_vgg16_serves_lscm():

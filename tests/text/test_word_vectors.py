@@ -55,5 +55,5 @@ def test_a_package_that_is_no_pipeline_is_not_imported(monkeypatch):
 )
 def test_spacy_vectors():
     vectors = read_vectors("spacy:en_core_web_md", ["dog", "puppy", "left"], 5)
-    assert len(vectors) == 8
+    assert vectors.keys() == {"dog", "puppy", "left"}
     assert vectors["dog"] @ vectors["puppy"] > vectors["dog"] @ vectors["left"]

@@ -13,11 +13,12 @@ from refseg_fast.models.config import ModelConfig
 from refseg_fast.models.lscm.config import LSCMConfig
 from refseg_fast.models.lscm.level import Level, LevelFeatures
 from refseg_fast.models.lscm.level_fusions import ConcatLevels, GatedLevels
-from refseg_fast.models.lscm.presets import PRESETS
+from refseg_fast.models.lscm.presets import PAPER_ON_REFERIT, PRESETS
 from refseg_fast.nn import DualPathFusion
 from refseg_fast.nn.branches import side_by_side
 from refseg_fast.nn.layers import call
 from refseg_fast.ops.inputs import follow_autocast
+from refseg_fast.settings import Settings, merged
 from refseg_fast.text.tokenizer import Expressions
 
 
@@ -44,6 +45,11 @@ class LSCM(SegmentationModel):
         else:
             fusion = ConcatLevels if lscm.level_fusion == "concat" else GatedLevels
             self.level_fusion = fusion(lscm.out_channels, lscm.levels)
+
+    @classmethod
+    def preset(cls, name: str, dataset: str | None = None) -> Settings:
+        on_referit = name == "paper" and str(dataset).lower() == "referit"
+        return merged(super().preset(name), PAPER_ON_REFERIT if on_referit else {})
 
     @classmethod
     def reads_trees(cls, config: ModelConfig) -> bool:

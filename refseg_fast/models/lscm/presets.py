@@ -24,3 +24,4 @@ PRESETS: dict[str, Settings] = {
         },
     },
 }
+PAPER_ON_REFERIT: Settings = {"train_split": "trainval"}
