@@ -37,9 +37,10 @@ def open_split(config: DataConfig, split: str, parser: str, division: Division =
     return cached_split(source, split, parser, skip_broken=config.skip_broken)
 
 
-def default_dataset(data: str | None) -> str | None:
-    """The one that is read without `--dataset`."""
-    return next((name for name, _ in _datasets_at(Path(data).expanduser())), None) if data else None
+def default_dataset(data: object) -> str | None:
+    """The one that is read without `--dataset`. A wrong `data` is refused where it is opened."""
+    found = _datasets_at(Path(data).expanduser()) if isinstance(data, str | Path) else []
+    return found[0][0] if found else None
 
 
 def _datasets_at(path: Path) -> list[tuple[str, type[Source]]]:

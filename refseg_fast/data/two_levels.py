@@ -33,7 +33,9 @@ def cut_halfway(planes: np.ndarray, is_lossy: bool) -> np.ndarray | None:
     if _has_third_level(planes[box] / level, colour / level):
         return None
     # A lossy format keeps no label exactly, and leaves faint blocks and specks of its own.
-    if not is_lossy and (_has_flat_label(planes[box], others[box]) or _has_thin_label(strength, others, mask)):
+    if not is_lossy and (
+        _has_flat_label(planes[box], others[box]) or _has_thin_label(strength, others, mask)
+    ):
         return None
     return mask
 

@@ -10,11 +10,14 @@ _OPPOSITE = {"left": "right", "right": "left"}
 _SIDE = re.compile("left|right")
 # A side, alone or run together with words of place: "leftmost", "bottomright", "top/left".
 _PLACE = (
-    "(?:top|bottom|upper|lower|far|front|back|mid|middle|center|centre|most|est|ish|hand|side|corner|the|on|[/.,-])*"
+    "(?:top|bottom|upper|lower|far|front|back|mid|middle|center|centre|most|est|ish|hand|side|corner|the|on"
+    "|[/.,-])*"
 )
 _SIDE_WORD = re.compile(f"{_PLACE}(?:left|right){_PLACE}")
 # Words that hold a side's letters, or are one slip from them, and mean something else.
-_NO_SIDE = re.compile(r"(?:b|f|up|out|down|copy|w)right.*|[eflmnst]ight|l[io]ft|le[ns]t|[cdhw]l?eft|leftovers?")
+_NO_SIDE = re.compile(
+    r"(?:b|f|up|out|down|copy|w)right.*|[eflmnst]ight|l[io]ft|le[ns]t|[cdhw]l?eft|leftovers?"
+)
 _SLIP = re.compile(
     "|".join(
         f"{side[:i]}.?{side[i + 1 :]}|{side[:i]}.{side[i:]}|{side[:i]}{side[i : i + 2][::-1]}{side[i + 2 :]}"

@@ -1,6 +1,7 @@
 """A whole config: the user's settings, over a checkpoint's or a run's, over a preset's."""
 
 from refseg_fast.checkpoints import FILE_SETTINGS, read_model_config, read_state, without_local_paths
+from refseg_fast.data.datasets import default_dataset
 from refseg_fast.errors import InputError
 from refseg_fast.models import SegmentationModel
 from refseg_fast.models.registry import MODELS, ModelChoice, find_model, model_name
@@ -34,7 +35,8 @@ def resolve_config(*layers: Settings) -> TrainConfig:
         architecture, model = find_model(DEFAULT_MODEL if choice is None else choice), {}
     asked = _asked_of(architecture, layers)
     preset = str(asked.pop("preset", "small" if asked.get("data") else "tiny"))
-    defaults = merged(architecture.preset(preset, asked.get("dataset")), model)
+    dataset = asked.get("dataset") or default_dataset(asked.get("data"))
+    defaults = merged(architecture.preset(preset, dataset), model)
     defaults |= {"model": model_name(architecture), "preset": preset}
     # A preset's last step belongs to its own schedule.
     if asked.get("epochs") or "recipe.min_steps" in dict(flattened(asked)):

@@ -106,6 +106,12 @@ def _take_weights(model: SegmentationModel, source: SegmentationModel, name: str
         weights[EMBEDDING] = torch.cat([known, wanted[EMBEDDING][len(known) :]])
         # 0.1.0's mirroring could train it.
         weights[EMBEDDING][UNKNOWN] = 0
+    new, old = model.config.backbone, source.config.backbone
+    if (new.mean, new.std, new.channel_order) != (old.mean, old.std, old.channel_order):
+        raise InputError(
+            f"{name} was trained with other colours: with --init, leave out "
+            "--backbone.mean, --backbone.std and --backbone.channel_order"
+        )
     if misfits := misfit_weights(weights, wanted):
         raise InputError(
             f"{len(misfits)} weights of {name} do not fit this model, such as {misfits[0]}: "

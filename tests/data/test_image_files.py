@@ -62,7 +62,9 @@ def test_only_the_orientation_is_read(odd_tag):
     assert np.array_equal(read_image(Image.open(io.BytesIO(content))), expected)
 
 
-@pytest.mark.parametrize("tags", [b"not tags at all", exif((274, 3, 1, b"\6"))[:13], exif((274, 3, 1, b"\x63"))])
+@pytest.mark.parametrize(
+    "tags", [b"not tags at all", exif((274, 3, 1, b"\6"))[:13], exif((274, 3, 1, b"\x63"))]
+)
 def test_damaged_tags_are_no_tags(tags):
     assert np.array_equal(read_image(saved(NOISE, "PNG", exif=tags)), NOISE)
 

@@ -106,7 +106,10 @@ def test_every_form_of_one_mask(dataset, picture, changes):
         (None, {"mask": [[0, 0, 1000, 1000] * 2000]}, "outline is over"),
         (None, {"mask": False}, "a file, polygons or an RLE"),
         (None, {"mask_vlaue": 1}, 'seems to mean "mask_value"'),
-        *((None, {"split": slip}, "seems to mean 'train'") for slip in ("trian", "Training", "train,", "tran")),
+        *(
+            (None, {"split": slip}, "seems to mean 'train'")
+            for slip in ("trian", "Training", "train,", "tran")
+        ),
         (None, {"mask": None}, 'no "mask"'),
         (None, {"text": ["cat", " ."]}, "blank"),
         (None, {"text": "a" * 3000}, "the limit is 2,000"),
