@@ -72,9 +72,9 @@ def test_config_files(block, tmp_path):
 @pytest.mark.parametrize("block", blocks("json"))
 def test_own_data(block, tmp_path):
     (tmp_path / "data.jsonl").write_text(block)
-    for name in re.findall(r'"(\w+/[^"]+)"', block):
+    for number, name in enumerate(re.findall(r'"(\w+/[^"]+)"', block)):
         (tmp_path / name).parent.mkdir(exist_ok=True)
-        Image.new("L", (100, 100), 2).save(tmp_path / name)
+        Image.new("L", (100, 100), 2 if "mask" in name else 40 * number).save(tmp_path / name)
     splits = (
         open_split(DataConfig(data=str(tmp_path / "data.jsonl")), name, "rules") for name in ("train", "val")
     )

@@ -78,6 +78,7 @@ def cached_split(source: Source, split: str, parser: str, *, skip_broken: bool =
         summary = _summary(prepared) | {"division": None if source.has_splits() else source.division}
         file = folder / f"{summary['division'] or 'given'}-{digest(prepared.records)}.sqlite"
         _write(file, [summary, *prepared.records])
+    arrays: dict[str, Any] = {name: np.array(values, np.int64) for name, values in summary["arrays"].items()}
     return StoredSplit(
         name=split,
         dataset=source.dataset,
@@ -85,7 +86,7 @@ def cached_split(source: Source, split: str, parser: str, *, skip_broken: bool =
         file=file,
         upright=source.upright,
         **{name: summary[name] for name in ("division", "fingerprint", "words", "mirrored_words", "notes")},
-        **{name: np.array(values, np.int64) for name, values in summary["arrays"].items()},
+        **arrays,
     )
 
 

@@ -58,7 +58,7 @@ def _pixels(image: Image.Image, is_lossy: bool) -> _Pixels:
         if not np.isfinite(grey).all():
             raise InputError("has values that are not numbers: save the background as 0")
         labels = (grey > 0 if image.mode == "1" else grey) + np.int32(0)
-        clear = grey == image.info["transparency"] if "transparency" in image.info else np.False_
+        clear = grey == image.info.get("transparency", np.nan)
         if not clear.any():
             return _Pixels(labels, labels, grey[..., None], None, True, is_lossy)
         return _Pixels(labels, np.where(clear, _TRANSPARENT, labels), grey[..., None], ~clear, True, is_lossy)
