@@ -155,6 +155,6 @@ def load_checkpoint(path: str | Path, model: ModelChoice | None = None) -> Check
 def _explaining_mismatches(path: str | Path) -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, RuntimeError) as error:
+    except (KeyError, TypeError, OverflowError, RuntimeError) as error:
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"{model_file(path)} does not match the model that it describes: {cause}") from error

@@ -92,6 +92,13 @@ def require_at_least(least: int, section: object, prefix: str, *names: str) -> N
             raise InputError(f"{prefix}{name} must be at least {least}, not {value}")
 
 
+def require_at_most(most: int, section: object, prefix: str, *names: str) -> None:
+    for name in names:
+        value = getattr(section, name)
+        if isinstance(value, int) and value > most:
+            raise InputError(f"{prefix}{name} must be at most {most}, not {value}")
+
+
 def require_probability(name: str, value: float) -> None:
     if not 0 <= value < 1:
         raise InputError(f"{name} must be from 0 to below 1, not {value}")

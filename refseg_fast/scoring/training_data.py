@@ -7,7 +7,7 @@ from typing import Any
 
 import yaml
 
-from refseg_fast.checkpoints import Checkpoint, model_file, read_description
+from refseg_fast.checkpoints import Checkpoint, model_file, read_description, read_state
 from refseg_fast.data.datasets import DataConfig, open_source, open_split
 from refseg_fast.data.division import Division
 from refseg_fast.data.formats import FORMATS
@@ -17,11 +17,11 @@ from refseg_fast.settings import Settings, user_path
 
 def run_settings(path: str | Path) -> Settings:
     """Those of the config.yaml beside the checkpoint, if any: the file that people share holds no paths."""
-    description = read_description(path)
-    # Of 0.1.0's files, the best weights alone name their split.
-    scores = (description.get("state") or {}).get("scores", {})
-    val_split = description["training"].get("val_split", scores.get("split"))
-    stored = {"val_split": val_split} if val_split else {}
+    val_split = read_description(path)["training"].get("val_split")
+    with contextlib.suppress(InputError):
+        # Of 0.1.0's files, the best weights alone name their split.
+        val_split = val_split or read_state(path, "scores").get("split")
+    stored = {"val_split": val_split} if isinstance(val_split, str) else {}
     with contextlib.suppress(OSError, ValueError, yaml.YAMLError):
         if isinstance(run := yaml.safe_load(model_file(path).with_name("config.yaml").read_bytes()), dict):
             return run | stored

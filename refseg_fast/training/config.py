@@ -9,7 +9,14 @@ from refseg_fast.data.datasets import DataConfig
 from refseg_fast.errors import InputError
 from refseg_fast.models import ModelConfig, SegmentationModel
 from refseg_fast.models.registry import MODELS
-from refseg_fast.settings import Settings, from_settings, require_at_least, take_settings, user_path
+from refseg_fast.settings import (
+    Settings,
+    from_settings,
+    require_at_least,
+    require_at_most,
+    take_settings,
+    user_path,
+)
 from refseg_fast.training.recipe import Recipe
 
 # What may differ when a run resumes.
@@ -67,8 +74,7 @@ class RunConfig:
     def __post_init__(self) -> None:
         require_at_least(1, self, "", "epochs", "max_steps", "accumulate")
         require_at_least(0, self, "", "seed", "workers")
-        if self.seed >= 2**64:
-            raise InputError(f"seed must be below 2^64, not {self.seed}")
+        require_at_most(2**64 - 1, self, "", "seed")
         self.out = self.out and str(user_path(self.out, "out"))
         if not self.save_minutes >= 0:
             raise InputError(f"save_minutes must be at least 0, not {self.save_minutes}")

@@ -188,9 +188,13 @@ class Trainer:
 
     def _restore(self, optimizer: torch.optim.Optimizer, train: Split) -> None:
         state = self.folder.restore(optimizer)
-        # 0.1.0 stored no fingerprint, only a key of the images and of the numbers of objects and words.
-        fingerprint = self.checkpoint.training.get("fingerprint", train.fingerprint)
-        if state["data"] != self.data_key or fingerprint != train.fingerprint:
+        if "fingerprint" in self.checkpoint.training:
+            is_the_same = self.checkpoint.training["fingerprint"] == train.fingerprint
+        else:
+            # 0.1.0 stored only the words, and a key of the images and of the numbers of objects and words.
+            knows_words = all(word in self.checkpoint.tokenizer.vocabulary for word in train.words)
+            is_the_same = knows_words and state["data"] == self.data_key
+        if not is_the_same:
             raise InputError(
                 f"cannot resume {self.folder.path}: its training images, masks or phrases have changed. "
                 "Put them back, or start a new run with --init"

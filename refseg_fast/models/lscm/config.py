@@ -3,7 +3,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from refseg_fast.errors import InputError
-from refseg_fast.settings import require_at_least
+from refseg_fast.settings import require_at_least, require_at_most
 
 
 @dataclass(kw_only=True)
@@ -39,6 +39,7 @@ class LSCMConfig:
     def __post_init__(self) -> None:
         require_at_least(1, self, "lscm.", "channels", "out_channels", "stride", "levels")
         require_at_least(0, self, "lscm.", "graph_layers")
+        require_at_most(1000, self, "lscm.", "graph_layers")
         if not math.isfinite(self.alpha):
             raise InputError(f"lscm.alpha must be a finite number, not {self.alpha}")
 

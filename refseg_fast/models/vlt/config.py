@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from refseg_fast.errors import InputError
-from refseg_fast.settings import require_at_least, require_probability
+from refseg_fast.settings import require_at_least, require_at_most, require_probability
 
 
 @dataclass(kw_only=True)
@@ -40,6 +40,7 @@ class VLTConfig:
     def __post_init__(self) -> None:
         widths = ("channels", "feed_forward", "decoder_channels")
         require_at_least(1, self, "vlt.", *widths, "stride", "num_queries", "layers", "heads")
+        require_at_most(1000, self, "vlt.", "layers")
         require_probability("vlt.dropout", self.dropout)
         if self.channels % 4 or (self.attention and self.channels % self.heads):
             raise InputError(f"vlt.channels must be a multiple of 4 and of vlt.heads ({self.heads})")
