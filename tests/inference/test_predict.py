@@ -206,6 +206,15 @@ def test_bad_checkpoints(trained, tmp_path, monkeypatch):
         "newer": "upgrade",
         "": "no checkpoint",
     }
+    description = checkpoints.read_description(trained["vlt"])
+    for name, damage, message in [
+        ("wordless", {"vocabulary": None}, "damaged, as it has no vocabulary"),
+        ("endless", {"format": float("inf")}, "not written by"),
+        ("vast", {"config": description["config"] | {"image_size": 2**99}}, "does not match"),
+    ]:
+        metadata = {"refseg_fast": json.dumps(description | damage)}
+        safetensors.torch.save_file({}, tmp_path / name, metadata)
+        messages[name] = message
     for name, message in messages.items():
         with pytest.raises(InputError, match=message):
             refseg_fast.load(tmp_path / name)

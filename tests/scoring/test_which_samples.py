@@ -13,7 +13,7 @@ from refseg_fast.checkpoints import read_description
 from refseg_fast.data.datasets import DataConfig, open_split
 from refseg_fast.errors import InputError
 from refseg_fast.training import run as training_run
-from tests.datasets import box, write_lines
+from tests.datasets import box, write_lines, write_refer
 from tests.launch import train
 
 QUICK = ["--preset", "tiny", "--recipe.batch_size", 4, "--recipe.min_steps", 4, "--max_steps", 1]
@@ -72,6 +72,15 @@ def test_the_default_split_is_the_run_s(tmp_path, capsys):
     capsys.readouterr()
     evaluate.main([str(tmp_path / "run"), "--split", "val", "--split", "dev", "--json", "--device", "cpu"])
     assert [json.loads(line)["split"] for line in capsys.readouterr().out.splitlines()] == ["val", "dev"]
+
+
+def test_the_default_dataset_is_the_run_s(tmp_path):
+    refs = [(n, split, [box(2, 2, 9, 9)], ["red"]) for n, split in enumerate(["train", "val", "val"])]
+    write_refer(tmp_path / "refer", refs, dataset="refcoco+")
+    train(*QUICK, "--data", tmp_path / "refer", "--out", tmp_path / "run")
+    write_refer(tmp_path / "refer", refs[:2])
+    assert scored(tmp_path / "run") == [("val", 2)]
+    assert scored(tmp_path / "run", dataset="refcoco") == [("val", 1)]
 
 
 def test_a_split_that_0_1_0_chose_stays_the_run_s(tmp_path, monkeypatch):
