@@ -132,10 +132,11 @@ def test_training_step(compare, request, name, preset, images, count, passes, dt
 
 @pytest.mark.parametrize("count", [1] if ON_GPU else [1, 7])
 @pytest.mark.parametrize("name", MODELS)
-def test_one_photo(compare, request, monkeypatch, name, count):
+def test_one_photo(compare, request, name, count):
     """From a resized photo and tokens on the host, to logits on the host."""
     # Our 1×1 convolutions get TF32 on a GPU, so the reference's linear layers must get it too.
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high" if ON_GPU else "highest")
     model = _model(name, "paper").eval()
     ours, theirs, _ = _batch(model, 1, count)
 

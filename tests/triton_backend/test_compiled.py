@@ -49,12 +49,11 @@ def spilled_bytes(compiled, folder):
         for card, precision in (WITH_PRODUCTS if variant in WORD_VARIANTS else POINTWISE)
     ],
 )
-def test_fits_the_chip(variant, card, precision, tmp_path, monkeypatch):
+def test_fits_the_chip(variant, card, precision, tmp_path, request):
     dtype = torch.float32 if precision == "tf32" else getattr(torch, precision)
     assert card.refusal(dtype) is None
-    monkeypatch.setattr(
-        torch.backends.cuda.matmul, "fp32_precision", "tf32" if precision == "tf32" else "ieee"
-    )
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high" if precision == "tf32" else "highest")
     sizes = {"batch": 1, "words": 20, "rows": 70, "channels": variants()[variant].typical_shape.channels}
     case = make_case(variant, **sizes, word_mask=torch.ones(1, 20, dtype=torch.bool), dtype=dtype)
     for launch in launches_of(case, card):
