@@ -1,6 +1,5 @@
 """When a function is captured and replayed, with a stand-in for the graph. tests/gpu has the real ones."""
 
-
 import pytest
 import torch
 
