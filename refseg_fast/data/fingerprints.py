@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from refseg_fast.data.image_files import Size, read_preview
+from refseg_fast.data.image_files import Size, read_image, read_preview
 from refseg_fast.errors import InputError
 from refseg_fast.text.parsers import clean_text
 
@@ -50,16 +50,18 @@ def file_state(path: str | Path) -> str:
     return f"{state.st_size} {state.st_mtime_ns} {state.st_ctime_ns}"
 
 
-def identify(path: Path, upright: bool) -> Photo | InputError:
-    """Or what is wrong with the file."""
+def identify(path: Path, upright: bool, in_full: bool = False) -> Photo | InputError:
+    """Or what is wrong with the file. Only `in_full` has a JPEG the pixel key of its lossless copy."""
     try:
-        return _identify(path, upright, file_state(path))
+        return _identify(path, upright, in_full, file_state(path))
     except InputError as error:
         return error
 
 
 # Each side of a division needs every photo of the dataset.
 @functools.lru_cache(1 << 17)
-def _identify(path: Path, upright: bool, state: str) -> Photo:
+def _identify(path: Path, upright: bool, in_full: bool, state: str) -> Photo:
     pixels, size = read_preview(path, upright=upright)
+    if in_full and pixels.shape[:2] != size:
+        pixels = read_image(path, upright=upright)
     return Photo(size, content_key(path.read_bytes()), content_key(str(size).encode() + pixels.tobytes()))

@@ -36,7 +36,10 @@ def prepare(source: Source, split: str, parser: str, *, skip_broken: bool) -> Pr
     files = dict.fromkeys(path for a in annotations for path in (a.image, a.mask_file) if path)
     states |= {str(path): file_state(path) for path in files}
 
-    photos = _each(lambda path: identify(path, source.upright), by_image, f"Checking {split} images")
+    is_mixed = len({path.suffix.lower() for path in by_image}) > 1
+    photos = _each(
+        lambda path: identify(path, source.upright, is_mixed), by_image, f"Checking {split} images"
+    )
     if not source.has_splits() and source.division != "whole":
         side = source.split_named(split, ("train", "val"))
         validation = held_out(source.path, photos, source.division)

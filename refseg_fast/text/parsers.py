@@ -11,7 +11,7 @@ from refseg_fast.errors import InputError
 RULES, TOKENS, TREES = "rules", "spacy_tokens", "en_core_web_sm"
 MAX_CHARACTERS = 2000
 
-_INVISIBLE = dict.fromkeys(map(ord, "\u200b\u2060\ufeff\u00ad\u200e\u200f"))
+_INVISIBLE = dict.fromkeys(map(ord, "\0\u202a\u202c\u200b\u2060\ufeff\u00ad\u200e\u200f"))
 _TYPOGRAPHIC = str.maketrans("‘’“”", "''\"\"")
 _LINKS = frozenset({"on", "at", "in", "of", "to", "by", "near", "nearest", "closest", "beside", "with"})
 

@@ -4,6 +4,7 @@ import contextlib
 import io
 import itertools
 import zipfile
+import zlib
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import IO
@@ -102,7 +103,11 @@ def _read_file(path: Path, selection: _Selection) -> None:
     """A line is a token, which may contain spaces, and its numbers. word2vec's header line is allowed."""
     width = number = 0
     try:
-        with _opened(path) as file, io.TextIOWrapper(file, encoding="utf-8-sig") as text:
+        with (
+            _opened(path) as file,
+            io.TextIOWrapper(file, encoding="utf-8-sig") as text,
+            np.errstate(over="raise"),
+        ):
             for line in iter(lambda: text.readline(MAX_LINE), ""):
                 number += 1
                 if not line.strip():
@@ -134,9 +139,9 @@ def _read_file(path: Path, selection: _Selection) -> None:
         raise
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8 text: save the vectors as text, one word a line") from None
-    except zipfile.BadZipFile:
-        raise InputError(f"{path} is damaged, or not a zip file: fetch it again") from None
-    except ValueError:
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
+        raise InputError(f"{path} cannot be read ({error}): fetch it again, or unpack it") from None
+    except (ValueError, ArithmeticError):
         raise InputError(
             f"{path}, line {number}: expected a word and {width or 'its'} numbers, between spaces"
         ) from None

@@ -42,6 +42,16 @@ def test_copies_stay_on_one_side(tmp_path):
     assert (train.image_count, val.image_count, val.count_among(train.known_by)) == (54, 6, 0)
 
 
+@pytest.mark.parametrize("ending", ["jpg", "png"])
+def test_a_jpeg_with_a_comment_or_saved_as_a_png_is_a_copy(tmp_path, ending):
+    photo, copy = Image.linear_gradient("L"), tmp_path / f"copy.{ending}"
+    photo.save(tmp_path / "photo.jpg")
+    (photo if ending == "jpg" else Image.open(tmp_path / "photo.jpg")).save(copy, comment="a copy")
+    lines = [{"image": name, "text": "it", "mask": box(0, 0, 5, 5)} for name in ("photo.jpg", copy.name)]
+    with pytest.raises(InputError, match="has one image"):
+        opened(write_lines(tmp_path / "data.jsonl", lines), "train")
+
+
 def test_the_first_release_s_rule_is_kept_for_its_runs(tmp_path):
     file = write(tmp_path, copies=3, extra=lambda _: {"Split": "test"})
     ranked = sorted(

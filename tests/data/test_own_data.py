@@ -71,6 +71,8 @@ TWO_LABELS = MASK + 2 * np.roll(MASK, 10, 0)
         (coloured(MASK, (0, 0, 0, 255), (255, 255, 255, 255)), {}),
         (coloured(MASK, (255, 255, 255, 0), (0, 0, 0, 255)), {}),
         (Image.fromarray(TWO_LABELS), {"mask_value": 1}),
+        (Image.fromarray(TWO_LABELS), {"mask_value": 1.0}),
+        (None, {"mask_value": float("nan")}),
         (Image.fromarray(1 - MASK), {"mask_value": 0}),
         (palette(TWO_LABELS, [(0, 0, 0), (128, 0, 0), (0, 128, 0)]), {"mask_value": 1}),
         (coloured(TWO_LABELS, (0, 0, 0), (128, 0, 0), (0, 128, 0)), {"mask_value": [128, 0, 0]}),

@@ -4,7 +4,7 @@ from refseg_fast.text.vocabulary import Pieces, WordVocabulary
 
 
 def test_text_in_and_ids_mask_parents_and_spans_out():
-    tokens = Tokenizer(parsers.RULES, WordVocabulary(["red", "circle"]), 20)(["The  RED circle.", "circle"])
+    tokens = Tokenizer(parsers.RULES, WordVocabulary(["red", "circle"]), 20)(["The  RED circle.", "circle\0"])
     assert tokens.ids.tolist() == [[1, 2, 3], [3, 0, 0]]
     assert tokens.mask.tolist() == [[True, True, True], [True, False, False]]
     assert tokens.parents.tolist() == [[2, 2, 2], [0, -1, -1]]

@@ -37,11 +37,24 @@ def test_glove_comes_from_the_hub_as_a_zip(tmp_path, monkeypatch):
         firsts("glove")
 
 
-@pytest.mark.parametrize("line", ["cat 1", "cat 1 x", "cat nan 0", "cat 1 2 3", "cat 1,5 2,5"])
+@pytest.mark.parametrize("line", ["cat 1", "cat 1 x", "cat nan 0", "cat 1e99 0", "cat 1 2 3", "cat 1,5 2,5"])
 def test_a_bad_line_is_named(tmp_path, line):
     (tmp_path / "vectors.txt").write_text(f"the 1 0\n{line}\n")
     with pytest.raises(InputError, match="line 2"):
         firsts(tmp_path / "vectors.txt")
+
+
+def test_any_damage_to_a_zip_is_named_or_harmless(tmp_path):
+    path = tmp_path / "vectors.zip"
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("vectors.txt", TEXT)
+    whole = path.read_bytes()
+    for place in range(len(whole)):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 0x81]) + whole[place + 1 :])
+        try:
+            assert firsts(path) == EXPECTED
+        except InputError as error:
+            assert str(path) in str(error)
 
 
 def test_a_package_that_is_no_pipeline_is_not_imported(monkeypatch):

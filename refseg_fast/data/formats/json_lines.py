@@ -3,6 +3,7 @@
 import collections
 import functools
 import json
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -88,7 +89,7 @@ class JsonLinesSource(Source):
         entry = self._entries[number]
         mask_file = self._resolved(entry["mask"]) if isinstance(entry["mask"], str) else None
         if mask_file:
-            mask = functools.partial(_read_mask, mask_file, entry.get("mask_value"))
+            mask = functools.partial(_read_mask, mask_file, entry["mask_value"])
         else:
             mask = functools.partial(_read_segmentation, entry, reach)
         sentences = [(f"{number}_{index}", text) for index, text in enumerate(entry["text"])]
@@ -128,6 +129,9 @@ def _checked(entry: Entry) -> Entry:
         if not isinstance(entry.get(key), str | None):
             raise InputError(f'"{key}" must be a string')
     value = entry.get("mask_value")
+    # pandas writes a column of whole numbers as floats if it has gaps.
+    if isinstance(value, float) and (value.is_integer() or math.isnan(value)):
+        value = int(value) if value.is_integer() else None
     is_colour = (
         isinstance(value, list) and [type(part) is int and 0 <= part < 256 for part in value] == [True] * 3
     )
@@ -142,7 +146,7 @@ def _checked(entry: Entry) -> Entry:
         or not all(isinstance(t, str) and clean_text(t) for t in texts)
     ):
         raise InputError('"text" must be a phrase or a list of phrases, none of them blank')
-    return entry | {"text": texts, "split": (entry.get("split") or "").strip()}
+    return entry | {"text": texts, "mask_value": value, "split": (entry.get("split") or "").strip()}
 
 
 def _read_segmentation(entry: Entry, reach: units.Reach, size: Size) -> str:
