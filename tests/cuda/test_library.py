@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from refseg_fast._native import bindings, load_kernels
-from refseg_fast.ops.backend import CORE_OPERATORS
+from refseg_fast.ops.cases import variants
 from tests.cuda.sanitized import ROOT, run, succeed
 
 KERNELS = [
@@ -46,7 +46,10 @@ def shipped(kind):
 
 
 def test_registers_every_operator_for_cuda_tensors(path):
-    for name in [*CORE_OPERATORS, *(f"{name}_backward" for name in CORE_OPERATORS)]:
+    for name in [
+        *{operator.name for operator in variants("cuda").values()},
+        *(f"{name}_backward" for name in CORE_OPERATORS),
+    ]:
         assert torch._C._dispatch_has_kernel_for_dispatch_key(f"refseg_fast_cuda::{name}", "CUDA")
 
 

@@ -97,3 +97,16 @@ def test_loading_processes_end_with_their_block(kind):
             raise InputError("stop")
     assert (str(caught.value) == "stop") == (kind is TrainingBatches)
     assert set(multiprocessing.active_children()) <= before
+
+
+@pytest.mark.parametrize("small_shared_memory", [False, True])
+def test_workers_need_no_shared_memory_where_it_is_small(monkeypatch, small_shared_memory):
+    monkeypatch.setattr(
+        "refseg_fast.data.batches.SHARED_BYTES_PER_WORKER", 2**60 if small_shared_memory else 0
+    )
+    split, plan = shapes_split("val"), [MicroBatch([Group(image, [0, 1])]) for image in range(3)]
+    batches = TrainingBatches(split, Tokenizer(parsers.RULES, WordVocabulary(split.words), 9), 32)
+    with loading(batches, plan, 1, torch.device("cpu")) as loaded:
+        found = list(loaded)
+    torch.testing.assert_close(found, [batches[planned] for planned in plan])
+    assert all(batch.images.is_shared() != small_shared_memory for batch in found)

@@ -10,6 +10,8 @@ from torch.nn.utils import parametrizations, prune
 
 from refseg_fast import nn
 from refseg_fast.models import build_model
+from refseg_fast.models.lscm.level import ConcatFusion
+from refseg_fast.nn.conv_block import ConvBlock
 from refseg_fast.reference import twin
 from tests.models.test_models import IMAGE_INDEX, PARENTS, TOKENS, images, tiny
 from tests.nn.test_modules import MODULES, Example
@@ -321,3 +323,15 @@ def test_query_generation_takes_words_of_another_width():
     word_mask = torch.tensor([[True] * 4, [True, True, False, False]])
     assert module(vision, words, word_mask=word_mask).shape == (2, 9, 12)
     assert_matches_reference(module, vision, words, word_mask=word_mask, tolerance=1e-4)
+
+
+@pytest.mark.parametrize("name", ["vlt", "lscm", "lscm_concat_gated"])
+def test_a_hook_on_one_of_our_modules_within_a_model(name):
+    """A model runs some of them in two stages, which would pass their `forward` by."""
+    case = Case(name)
+    original = case.predict(case.module)
+    kinds = (nn.QueryGeneration, nn.MutanFusion, nn.LinguisticContext, nn.DualPathFusion, nn.MaskDecoder)
+    for layer in case.layers((*kinds, ConcatFusion, ConvBlock)):
+        target = case.module.get_submodule(layer)
+        with naming(layer), target.register_forward_hook(lambda _, __, output: bend(output)):
+            assert case.differs(case.assert_predicts_as_the_reference(case.module), original)
