@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import gc
 import os
 import warnings
 from collections.abc import Callable, Sequence
@@ -102,7 +103,10 @@ def _capture_stream(device: int) -> torch.cuda.Stream:
 
 def _record(graph: torch.cuda.CUDAGraph, pool: Any, function: Callable[[], Any]) -> Any:
     """Not `torch.cuda.graph`, which stays on its own stream after a failure."""
-    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())):
+    with torch.cuda.stream(_capture_stream(torch.cuda.current_device())), contextlib.ExitStack() as undo:
+        if gc.isenabled():  # Collecting an old graph would spoil the capture.
+            gc.disable()
+            undo.callback(gc.enable)
         # Meanwhile, the loader's thread may go on pinning memory.
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:
