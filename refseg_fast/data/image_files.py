@@ -70,7 +70,8 @@ def opened_image(source: ImageSource) -> Iterator[Image.Image]:
     except InputError as error:
         raise InputError(f"{name} {error}") from None
     except Exception as error:  # Pillow's decoders raise every kind.
-        raise InputError(f"{name} cannot be read ({error or type(error).__name__}): replace it") from error
+        cause = str(error) or type(error).__name__
+        raise InputError(f"{name} cannot be read ({cause}): replace it") from error
 
 
 def max_pixels() -> int:

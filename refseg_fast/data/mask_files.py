@@ -118,14 +118,19 @@ def _chosen_object(path: Path, pixels: _Pixels, value: int | list[int]) -> np.nd
 
 
 def _two_level_object(pixels: _Pixels) -> np.ndarray | None:
+    planes = pixels.planes.astype(np.float32)
     if pixels.alpha is not None:
         inside = pixels.colours != _TRANSPARENT
         # Soft edges take on other colours, and a lossy format adds noise.
-        core = pixels.planes[pixels.alpha == pixels.alpha.max()].astype(np.float32)
+        core = planes[pixels.alpha == pixels.alpha.max()]
         errors = np.abs(core - np.median(core, 0)).max(1)
         is_one_colour = errors.mean() < 8 if pixels.is_lossy else not errors.any()
-        return inside if is_one_colour else None
-    planes = pixels.planes.astype(np.float32)
+        if is_one_colour:
+            return inside
+        # The edge may be in the colours, with black made transparent. Black that shows is a label.
+        if not core.any(1).all():
+            return None
+        planes[~inside] = 0
     if planes.min() < 0 or planes.max() > 65535:
         return None
     if pixels.planes.dtype.kind == "f" and planes.max() <= 1:

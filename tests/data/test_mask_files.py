@@ -63,6 +63,7 @@ def cris():
         (through_jpeg(WHITE), {"format": "GIF"}),
         (through_jpeg(WHITE), {"value": 255}),
         (cris(), {}),
+        (cris(), {"transparency": 0}),
         (cris(), {"value": 255}),
         (painted("red", WHITE), {"format": "WEBP"}),
         (painted("white", WHITE.point(lambda alpha: alpha // 3)), {}),
@@ -92,6 +93,7 @@ def test_lossy_and_transparent_forms_give_the_object(read, picture, options):
         (painted("red", SOFT), "PNG"),
         (painted("black", SOFT).convert("LA"), "PNG"),
         (Image.merge("RGBA", [SOFT] * 4), "PNG"),
+        (Image.merge("LA", [SOFT, SOFT.point(lambda level: 255 * (level > 0))]), "PNG"),
     ],
 )
 def test_a_soft_edge_is_cut_halfway(read, picture, format):
@@ -129,6 +131,7 @@ def test_a_map_of_labels_needs_a_value(read, labels):
         (MASK, {"format": "JPEG", "quality": 95}, "too dark"),
         (np.dstack([MASK, OTHER, 0 * MASK, MASK + OTHER]) * 255, {}, "2 labels"),
         (np.random.default_rng(0).integers(256, size=(48, 64), dtype=np.uint8), {}, "labels"),
+        (np.dstack([MASK, MASK + OTHER]) * 255, {}, "2 labels"),
         (Image.linear_gradient("L"), {}, "labels"),
         (WHITE.filter(ImageFilter.GaussianBlur(6)).point(lambda level: level // 2), {}, "labels"),
         (np.where(MASK, 1, np.nan).astype(np.float32), {"format": "TIFF"}, "not numbers"),

@@ -105,6 +105,13 @@ def test_a_pickle_runs_no_code(tmp_path):
     assert not (tmp_path / "touched").exists()
 
 
+def test_a_damaged_pickle_is_named_in_one_line(tmp_path):
+    write_refer(tmp_path, [(1, "train", SQUARE, ["it"])])
+    (tmp_path / "refcoco" / "refs(unc).p").write_bytes(b"P1\n.")
+    with pytest.raises(InputError, match=r"refs\(unc\)\.p cannot be read \(.*\): fetch it again"):
+        opened(tmp_path)
+
+
 def test_broken_files_are_counted_and_named_up_front(tmp_path):
     noise = np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8)
     write_refer(

@@ -15,6 +15,7 @@ from refseg_fast.models import build_model, model_preset
 from refseg_fast.reference import twin
 from refseg_fast.text.tokenizer import Tokenizer
 from refseg_fast.text.vocabulary import WordVocabulary
+from refseg_fast.training import train
 
 IMAGES = torch.rand(1, 3, 64, 64, generator=torch.Generator().manual_seed(0)) * 255
 
@@ -125,6 +126,9 @@ def test_the_weights_own_colours_are_stored_with_the_model(tmp_path):
     expected = backbone.network(IMAGES.flip(1) - torch.tensor([51, 102, 153]).view(3, 1, 1))[-1]
     torch.testing.assert_close(backbone(IMAGES).levels[-1], expected, rtol=1e-4, atol=1e-4)
     torch.testing.assert_close(twin(backbone)(IMAGES)[-1], expected, rtol=1e-4, atol=1e-4)
+
+    with pytest.raises(InputError, match="with --init, leave out --backbone"):
+        train(init=tmp_path, out=tmp_path / "run", backbone={"channel_order": "rgb"})
 
 
 @pytest.mark.parametrize("setting", [{"mean": [104, 117, 123]}, {"mean": [0.5]}, {"std": [1, 0, 1]}])

@@ -1,9 +1,13 @@
 import pytest
 
 import refseg_fast
+from refseg_fast.checkpoints import Checkpoint, save_checkpoint
+from refseg_fast.data import shapes
+from refseg_fast.models import build_model, model_preset
 from refseg_fast.text import parsers
 from refseg_fast.text.mirroring import can_be_mirrored, mirrored
-from refseg_fast.text.vocabulary import UNKNOWN
+from refseg_fast.text.tokenizer import Tokenizer
+from refseg_fast.text.vocabulary import UNKNOWN, WordVocabulary
 from tests.datasets import box, write_lines
 from tests.launch import train
 
@@ -60,3 +64,13 @@ def test_mirroring_trains_its_words_and_not_the_unknown_one(own_data, tmp_path):
     segmenter = refseg_fast.load(tmp_path / "run", "cpu")
     assert "leftmost" in segmenter.tokenizer.vocabulary
     assert not segmenter.model.text.embedding.weight[UNKNOWN].any()
+
+
+def test_fine_tuning_clears_a_trained_unknown_word(tmp_path, monkeypatch):
+    monkeypatch.setitem(shapes.SCENES, "val", 2)
+    model = build_model(model_preset("vlt", "tiny"), 2)
+    model.text.embedding.weight.data[UNKNOWN] = 1
+    tokenizer = Tokenizer(parsers.RULES, WordVocabulary([]), 20)
+    save_checkpoint(tmp_path / "model.safetensors", Checkpoint(model, tokenizer))
+    train("--init", tmp_path, "--out", tmp_path / "run", "--max_steps", 1)
+    assert not refseg_fast.load(tmp_path / "run", "cpu").model.text.embedding.weight[UNKNOWN].any()

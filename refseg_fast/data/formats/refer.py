@@ -58,7 +58,8 @@ class ReferSource(Source):
                 refs = _PlainUnpickler(file, encoding="utf-8", errors="replace").load()
             labels = {label: _splits(label) for label in {ref["split"] for ref in refs}}
         except Exception as error:
-            raise InputError(f"{self.refs_file} cannot be read ({error}): fetch it again") from error
+            cause = " ".join(str(error).split())
+            raise InputError(f"{self.refs_file} cannot be read ({cause}): fetch it again") from error
         split = self.split_named(split, (name for names in labels.values() for name in names))
         chosen = [ref for ref in refs if split in labels[ref["split"]]]
         try:
