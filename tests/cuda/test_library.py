@@ -46,10 +46,8 @@ def shipped(kind):
 
 
 def test_registers_every_operator_for_cuda_tensors(path):
-    for name in [
-        *{operator.name for operator in variants("cuda").values()},
-        *(f"{name}_backward" for name in CORE_OPERATORS),
-    ]:
+    operators = {operator.name for operator in variants("cuda").values()}
+    for name in [*operators, *(f"{name}_backward" for name in operators)]:
         assert torch._C._dispatch_has_kernel_for_dispatch_key(f"refseg_fast_cuda::{name}", "CUDA")
 
 
