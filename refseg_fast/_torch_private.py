@@ -13,8 +13,9 @@ from torch.nn.modules import module as torch_module
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
-# A quarter of the time of the public check, which matters beside a kernel of ten microseconds.
+# These take a fraction of the time of the public checks, which matters beside a kernel of ten microseconds.
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+is_jit_tracing = torch._C._is_tracing
 
 
 def is_transforming() -> bool:
@@ -49,6 +50,11 @@ def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without its import of the whole compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def direct_call(overload: Any) -> Callable[..., Any]:
+    """One of `torch.ops`, without the Python method that only passes its arguments on."""
+    return overload._op
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:

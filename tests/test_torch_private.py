@@ -44,6 +44,15 @@ def test_a_constant_is_not_traced():
     assert torch.compile(lambda x: x + constant(), backend="eager", fullgraph=True)(torch.zeros(1)) == 1
 
 
+@pytest.mark.filterwarnings("ignore:.*deprecated")
+def test_a_direct_call_is_the_operator_and_a_trace_is_seen():
+    negate = private.direct_call(torch.ops.aten.neg.default)
+    seen = []
+    torch.jit.trace(lambda x: seen.append(private.is_jit_tracing()) or -x, torch.ones(1), check_trace=False)
+    assert negate(torch.ones(1)) == -1
+    assert seen == [True] and not private.is_jit_tracing()
+
+
 def test_a_direct_apply_is_differentiable():
     class Doubled(torch.autograd.Function):
         forward = backward = staticmethod(lambda ctx, values: values * 2)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import torch
 from torch import Tensor
 
 from refseg_fast.ops.formulas import real_rows
@@ -12,7 +13,7 @@ def as_rows(image: Tensor) -> Tensor:
 
 
 def as_image(rows: Tensor, size: Sequence[int]) -> Tensor:
-    return rows.unflatten(1, tuple(size)).permute(0, 3, 1, 2)
+    return torch.unflatten(rows, 1, size).permute(0, 3, 1, 2)
 
 
 def per_expression(features: Tensor, image_index: Tensor | None) -> Tensor:

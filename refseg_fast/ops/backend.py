@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from refseg_fast._native import NativeUnavailable, load_kernels
-from refseg_fast._torch_private import constant_when_compiled
+from refseg_fast._torch_private import constant_when_compiled, direct_call
 
 # Below this many multiplications in a product, the CPU kernels win at any length of sentence.
 _BFLOAT16_WORK = 8_000_000
@@ -83,7 +83,7 @@ class NativeBackend(Backend):
 
     def kernel(self, name: str) -> Callable[..., Any]:
         if name not in self._kernels:
-            self._kernels[name] = getattr(self.library, name).default
+            self._kernels[name] = direct_call(getattr(self.library, name).default)
         return self._kernels[name]
 
 

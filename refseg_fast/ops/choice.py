@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from refseg_fast._torch_private import is_transforming
+from refseg_fast._torch_private import is_any_autocast_enabled, is_transforming
 from refseg_fast.ops import registry, trials
 from refseg_fast.ops.backend import Backend, Sizes
 from refseg_fast.ops.inputs import follow_autocast
@@ -31,7 +31,7 @@ def backend_for(operator: str | Callable[..., Any], *inputs: Tensor | None, **op
     found = OPERATORS[name]
     like: Any = inputs[found.dtype_input]
     # One element is enough to see what autocast would do.
-    dtype = follow_autocast(like.new_empty(()))[0].dtype
+    dtype = follow_autocast(like.new_empty(()))[0].dtype if is_any_autocast_enabled() else like.dtype
     backend = choose(found, found.sizes(*inputs, **options), like, dtype)
     return "torch" if backend is None else backend.name
 
@@ -39,7 +39,8 @@ def backend_for(operator: str | Callable[..., Any], *inputs: Tensor | None, **op
 def choose(operator: Any, sizes: Sizes, like: Tensor, dtype: torch.dtype) -> Backend | None:
     """The backend for a call on the device of `like`, or None for the formula."""
     named = request.name
-    empty = sizes.batch == 0 or sizes.words == 0 or sizes.rows == 0 or sizes.channels == 0
+    batch, words, rows, channels, _, _ = sizes
+    empty = batch == 0 or words == 0 or rows == 0 or channels == 0
     if named is not None:
         if named not in operator.kernels:
             return None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refseg_fast._torch_private import direct_apply
+from refseg_fast._torch_private import direct_apply, is_jit_tracing
 from refseg_fast.ops import trials
 from refseg_fast.ops.backend import Backend, Sizes
 from refseg_fast.ops.cases import Draw, Inputs, Shape
@@ -98,7 +98,7 @@ class Operator:
         backend = choose(self, self.sizes(*inputs), like, like.dtype)
         if backend is None:
             return self.by_formula(*inputs)
-        if torch.compiler.is_compiling() or type(inputs[0]) not in _PLAIN_TENSORS or torch.jit.is_tracing():
+        if torch.compiler.is_compiling() or type(inputs[0]) not in _PLAIN_TENSORS or is_jit_tracing():
             return self.registered(*inputs, backend.name)
         if self.differentiable_count and torch.is_grad_enabled():
             return self._apply(*inputs, backend)
@@ -174,7 +174,7 @@ class Operator:
                 f"the {self.name} kernel has no second derivative: "
                 'for create_graph=True, run the forward under use_backend("torch")'
             )
-        if grads[0] is None and all(grad is None for grad in grads):
+        if grads[0] is None and all(grad is None for grad in grads[1:]):
             return (None,) * self.differentiable_count + self.no_gradients
         gradients = kernel(*grads, *ctx.saved_tensors, *ctx.options)
         return ((gradients,) if isinstance(gradients, Tensor) else tuple(gradients)) + self.no_gradients
