@@ -34,6 +34,8 @@ def open_split(config: DataConfig, split: str, parser: str, division: Division =
     if source is None:
         return shapes_split(split)
     source.division = division
+    # 0.1.0 took such masks for broken, and its runs must go on with the samples that they had.
+    source.cuts_soft_edges = not (division == "by_name" and config.skip_broken)
     return cached_split(source, split, parser, skip_broken=config.skip_broken)
 
 

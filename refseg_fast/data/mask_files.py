@@ -31,10 +31,11 @@ class _Pixels(NamedTuple):
     is_lossy: bool
 
 
-def read_mask_file(path: Path, size: Size, value: MaskValue = None) -> np.ndarray:
+def read_mask_file(path: Path, size: Size, value: MaskValue = None, *, soft: bool = True) -> np.ndarray:
     """The pixels with `value`; without one, those of the file's only object.
 
     A label is a grey level, a palette index or a colour. The background is transparent, or else black.
+    Without `soft`, the levels of a soft edge count as labels.
     """
     with opened_image(path) as image:
         if image.format != "MPO" and getattr(image, "is_animated", False):
@@ -43,7 +44,7 @@ def read_mask_file(path: Path, size: Size, value: MaskValue = None) -> np.ndarra
     check_size(path, pixels.labels.shape, size)
     if pixels.is_lossy and pixels.alpha is None and 0 < pixels.planes.max() < LOWEST_SOFT_LEVEL:
         raise InputError(f"{path} is too dark to have survived its lossy format: save the mask as a PNG")
-    return _only_object(path, pixels) if value is None else _chosen_object(path, pixels, value)
+    return _only_object(path, pixels, soft) if value is None else _chosen_object(path, pixels, value)
 
 
 def _is_lossy(image: Image.Image, path: Path) -> bool:
@@ -73,7 +74,7 @@ def _pixels(image: Image.Image, is_lossy: bool) -> _Pixels:
     return _Pixels(labels, colours, planes, alpha if is_clear else None, image.mode == "P", is_lossy)
 
 
-def _only_object(path: Path, pixels: _Pixels) -> np.ndarray:
+def _only_object(path: Path, pixels: _Pixels, soft: bool) -> np.ndarray:
     mask = pixels.colours != (0 if pixels.alpha is None else _TRANSPARENT)
     if pixels.has_numbers and pixels.planes.shape[2] == 3 and pixels.alpha is None:
         # A palette may put its background at any index, and may give labels one colour.
@@ -84,7 +85,7 @@ def _only_object(path: Path, pixels: _Pixels) -> np.ndarray:
     # Labels that a palette draws alike are labels all the same.
     colours = pixels.colours[mask]
     cut = _two_level_object(pixels) if 0 < colours.min() < colours.max() or pixels.alpha is not None else None
-    if cut is not None:
+    if cut is not None and soft:
         return cut
     if pixels.is_lossy:
         raise _lossy_labels(path)

@@ -89,7 +89,7 @@ class JsonLinesSource(Source):
         entry = self._entries[number]
         mask_file = self._resolved(entry["mask"]) if isinstance(entry["mask"], str) else None
         if mask_file:
-            mask = functools.partial(_read_mask, mask_file, entry["mask_value"])
+            mask = functools.partial(_read_mask, mask_file, entry["mask_value"], self.cuts_soft_edges)
         else:
             mask = functools.partial(_read_segmentation, entry, reach)
         sentences = [(f"{number}_{index}", text) for index, text in enumerate(entry["text"])]
@@ -165,5 +165,5 @@ def _read_segmentation(entry: Entry, reach: units.Reach, size: Size) -> str:
     return counts
 
 
-def _read_mask(path: Path, value: MaskValue, size: Size) -> str:
-    return masks.encode(read_mask_file(path, size, value))
+def _read_mask(path: Path, value: MaskValue, soft: bool, size: Size) -> str:
+    return masks.encode(read_mask_file(path, size, value, soft=soft))

@@ -37,6 +37,7 @@ class Source:
     upright = False
     """Whether masks go with the image as it is displayed. The public datasets' go with the stored pixels."""
     division: Division = "by_content"
+    cuts_soft_edges = True
 
     def __init__(self, path: Path, dataset: str, partition: str | None) -> None:
         self.path, self.dataset = path, dataset
