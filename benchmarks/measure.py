@@ -123,9 +123,9 @@ def activation_bytes(forward, model):
     return result, sum(size for address, size in kept.items() if address not in own)
 
 
-def assert_agree(found, expected, dtype):
+def assert_agree(found, expected, dtype, float32_tolerance=5e-3):
     for ours, theirs in zip(found, expected, strict=True):
-        tolerance = 5e-3 if dtype == torch.float32 else 0.1
+        tolerance = float32_tolerance if dtype == torch.float32 else 0.1
         # A gradient that is zero in theory, as through a softmax over one word, is rounding alone.
         size = theirs.float().norm() if theirs.any() else max(t.float().norm() for t in expected)
         assert (ours.float() - theirs.float()).norm() <= tolerance * size

@@ -88,7 +88,10 @@ def test_module(compare, name):
     sides = {side: functools.partial(run, *form) for side, form in forms.items()}
     expected = sides["eager"]()[:2]
     for side in sides.values():
-        measure.assert_agree(side()[:2], expected, MAIN_DTYPE)
+        output, gradient = side()[:2]
+        measure.assert_agree([output], expected[:1], MAIN_DTYPE)
+        # Rounding may put a single activation on the other side of its kink, which moves the gradient by 1%.
+        measure.assert_agree([gradient], expected[1:], MAIN_DTYPE, float32_tolerance=2e-2)
     compare(
         f"Modules, forward + backward, {measure.dtype_name(MAIN_DTYPE)}",
         f"{name.removesuffix(', one sample')} B={batch}",

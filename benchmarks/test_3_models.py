@@ -124,7 +124,7 @@ def test_training_step(compare, request, name, preset, images, count, passes, dt
         for _ in range(3 if ON_GPU else 1):
             # The sides' dropout differs, so their losses agree only roughly.
             measure.assert_agree([side()], [expected], torch.bfloat16)
-    work = f"{name.upper()} {preset} training step, {count * passes} expressions on {images * passes} images"
+    work = f"{name.upper()} {preset} training step, E={count * passes} on I={images * passes}"
     section = f"Models (MB of activations), {measure.dtype_name(dtype)}"
     details = {"target": target, "against": ["eager", "compiled"], "headline": dtype == MAIN_DTYPE and work}
     compare(section, work, sides, rounds=9 if ON_GPU else 3, memory=memory, **details)

@@ -93,8 +93,8 @@ def test_a_mask_saved_during_preparation_is_read_next_time(tmp_path, monkeypatch
     write(tmp_path)
     read = json_lines.read_mask_file
 
-    def read_then_save(path, *arguments):
-        mask = read(path, *arguments)
+    def read_then_save(path, *arguments, **options):
+        mask = read(path, *arguments, **options)
         invert_pixel(path, 0)
         return mask
 
