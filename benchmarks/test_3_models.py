@@ -1,6 +1,5 @@
 """Whole models with random weights, against the reference, which runs its backbone once for each image."""
 
-import contextlib
 import functools
 
 import pytest
@@ -14,7 +13,6 @@ from refseg_fast import devices, ops
 from refseg_fast.graphs import Replayed
 from refseg_fast.inference.replay import RepeatedLogits
 from refseg_fast.models import Expressions, build_model, model_preset
-from refseg_fast.nn.branches import branching
 from refseg_fast.training.objective import build_optimizer, summed_loss
 from refseg_fast.training.recipe import Recipe
 
@@ -95,16 +93,14 @@ def test_training_step(compare, request, name, preset, images, count, passes, dt
     def step(form, inputs, backend=None):
         optimizer.zero_grad()
         for _ in range(passes):
-            with branching() if form is model else contextlib.nullcontext():
-                loss = loss_of(form, inputs, backend)
-                loss.backward()
-            loss = loss.detach()
+            loss = loss_of(form, inputs, backend)
+            loss.backward()
         if recipe.clip_norm:
             torch.nn.utils.clip_grad_norm_(model.parameters(), recipe.clip_norm)
         for group in optimizer.param_groups:
             group["capturable"] = ON_GPU and torch.cuda.is_current_stream_capturing()
         optimizer.step()
-        return loss
+        return loss.detach()
 
     forms = {"ours": (model, ours), "eager": (eager_peer(model), theirs)}
     memory = [

@@ -12,7 +12,6 @@ from refseg_fast._torch_private import has_hooks
 from refseg_fast.graphs import Replayed
 from refseg_fast.inference.logits import DEFAULT_BATCH_SIZE, coarse_logits
 from refseg_fast.models import Expressions, SegmentationModel
-from refseg_fast.nn.branches import branching
 from refseg_fast.ops.registry import request
 
 
@@ -59,8 +58,7 @@ class RepeatedLogits:
         self.replayed = Replayed(self._logits, self.model.device, "prediction")
 
     def _logits(self, image: Tensor, *expressions: Tensor) -> Tensor:
-        with branching():
-            return coarse_logits(self.model, image, Expressions(*expressions))
+        return coarse_logits(self.model, image, Expressions(*expressions))
 
     def __call__(self, image: Tensor, expressions: Expressions) -> Tensor:
         """The logits, on the CPU."""

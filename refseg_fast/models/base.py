@@ -12,7 +12,6 @@ from refseg_fast.encoders import Backbone, FeaturePyramid, TextFeatures
 from refseg_fast.errors import InputError
 from refseg_fast.models.config import ModelConfig
 from refseg_fast.models.presets import SHARED_PRESETS
-from refseg_fast.nn.branches import side_by_side
 from refseg_fast.nn.casts import cast_together
 from refseg_fast.ops.formulas import widened
 from refseg_fast.settings import Settings, merged
@@ -71,10 +70,8 @@ class SegmentationModel(nn.Module):
     def coarse_logits(self, images: Tensor, expressions: Expressions, explain: bool = False) -> Logits:
         """The encoders and both stages."""
         with cast_together(self, images):
-            features, text = side_by_side(
-                [lambda: self.image_stage(self.backbone(images)), lambda: self.text(expressions.tokens)]
-            )
-            return self.expression_stage(features, text, expressions, explain)
+            features = self.image_stage(self.backbone(images))
+            return self.expression_stage(features, self.text(expressions.tokens), expressions, explain)
 
     def image_stage(self, pyramid: FeaturePyramid) -> Any:
         """The head's work that does not see the text. The result goes to `expression_stage` as it is."""

@@ -10,7 +10,6 @@ from torch import Tensor, nn
 
 from refseg_fast.data.batches import TrainingBatch
 from refseg_fast.graphs import Replayed, wants_graphs
-from refseg_fast.nn.branches import branching
 from refseg_fast.training.config import TrainConfig
 from refseg_fast.training.objective import summed_loss
 
@@ -61,15 +60,10 @@ class TrainingStep:
         total = torch.zeros((), device=self.device)
         for number, weight in enumerate(weights.to(self.device, non_blocking=True)):
             masks, *inputs = (t.to(self.device, non_blocking=True) for t in tensors[number * each :][:each])
-            with (
-                accelerator.no_sync(self.model) if number + 1 < self.passes else contextlib.nullcontext(),
-                contextlib.nullcontext() if self.compiled else branching(),
-            ):
+            with accelerator.no_sync(self.model) if number + 1 < self.passes else contextlib.nullcontext():
                 loss = summed_loss(self.model(*inputs, recipe.loss_stride), masks, recipe) * weight
                 accelerator.backward(loss)
             total += loss.detach()
-            # Its autograd graph would tie the next pass's gradients to this one's streams.
-            del loss
         if recipe.clip_norm:
             accelerator.clip_grad_norm_(self.model.parameters(), recipe.clip_norm)
         for group in self.optimizer.param_groups:

@@ -12,7 +12,6 @@ from refseg_fast.checkpoints import load_checkpoint
 from refseg_fast.data import shapes
 from refseg_fast.graphs import MOST_SHAPES, Replayed
 from refseg_fast.models import build_model, model_preset
-from refseg_fast.nn.branches import branching
 from refseg_fast.reference import twin
 from refseg_fast.scoring.evaluation import score_model
 from tests.launch import train
@@ -49,16 +48,15 @@ def test_a_capture_that_fails_falls_back_with_one_line(capsys):
 
 
 @pytest.mark.parametrize("name", ["vlt", "lscm"])
-def test_parallel_branches_give_the_eager_gradients_at_the_papers_sizes(name):
+def test_a_replay_gives_the_eager_gradients_at_the_papers_sizes(name):
     torch.manual_seed(0)
     model = build_model(model_preset(name, "paper"), 50).place(CUDA).train()
     trained, side = [p for p in model.parameters() if p.requires_grad], model.config.image_size
 
     def gradients(form, *inputs):
-        with branching():
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = form(*inputs).sigmoid().sum()
-            return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, trained)])
+        with torch.autocast("cuda", torch.bfloat16):
+            loss = form(*inputs).sigmoid().sum()
+        return torch.cat([grad.flatten() for grad in torch.autograd.grad(loss, trained)])
 
     replayed = Replayed(lambda *inputs: gradients(model, *inputs), CUDA, "this")
     for seed in range(5):

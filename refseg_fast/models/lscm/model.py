@@ -1,6 +1,5 @@
 """LSCM's head: each level of the backbone gets its linguistic context, and then the levels are fused."""
 
-import functools
 from typing import Any
 
 import torch
@@ -15,7 +14,6 @@ from refseg_fast.models.lscm.level import Level, LevelFeatures
 from refseg_fast.models.lscm.level_fusions import ConcatLevels, GatedLevels
 from refseg_fast.models.lscm.presets import PAPER_ON_REFERIT, PRESETS
 from refseg_fast.nn import DualPathFusion
-from refseg_fast.nn.branches import side_by_side
 from refseg_fast.nn.layers import call
 from refseg_fast.ops.inputs import follow_autocast
 from refseg_fast.settings import Settings, merged
@@ -65,8 +63,7 @@ class LSCM(SegmentationModel):
         }
 
     def image_stage(self, pyramid: FeaturePyramid) -> tuple[LevelFeatures, ...]:
-        pairs = zip(self.levels, pyramid.levels, strict=True)
-        return tuple(side_by_side([functools.partial(level.image_stage, maps) for level, maps in pairs]))
+        return tuple(level.image_stage(maps) for level, maps in zip(self.levels, pyramid.levels, strict=True))
 
     def expression_stage(
         self,
@@ -78,16 +75,16 @@ class LSCM(SegmentationModel):
         length = self.config.head.feature_length
         (words,) = follow_autocast(ops.unit_length(text.words, length=length))
         sentence = ops.unit_length(text.sentence[None], length=length)[0]
-        shared = (TextFeatures(words, sentence, text.word_mask), expressions, explain)
-        pairs = zip(self.levels, features, strict=True)
-        results = side_by_side([functools.partial(level, own, *shared) for level, own in pairs])
+        text = TextFeatures(words, sentence, text.word_mask)
+        results = [
+            level(own, text, expressions, explain) for level, own in zip(self.levels, features, strict=True)
+        ]
         outputs, deepest_attention = [output for output, _ in results], results[-1][1]
         if self.config.head.levels == 1:
             return Logits(call(self.head, outputs[0]), attention=deepest_attention)
-        heads = [lambda: call(self.head, self.level_fusion(outputs))]
+        mask, auxiliary = call(self.head, self.level_fusion(outputs)), None
         if self.training:
-            heads.append(
-                lambda: torch.cat([call(*pair) for pair in zip(self.level_heads, outputs, strict=True)], 1)
+            auxiliary = torch.cat(
+                [call(head, y) for head, y in zip(self.level_heads, outputs, strict=True)], 1
             )
-        mask, *auxiliary = side_by_side(heads)
-        return Logits(mask, auxiliary[0] if auxiliary else None, deepest_attention)
+        return Logits(mask, auxiliary, deepest_attention)
