@@ -122,7 +122,9 @@ def main():
         write_stand_in(root, arguments.sample, texts, arguments.scale)
         for name in ("first", "later"):
             print(f"{name} start: {seconds_to_first_step(root, root / name)}", flush=True)
-        print(f"cache: {sum(file.stat().st_size for file in (root / 'cache').iterdir()) / 1e6:.0f} MB")
+        print(
+            f"cache: {sum(file.stat().st_size for file in (root / 'cache').rglob('*.sqlite')) / 1e6:.0f} MB"
+        )
         print(f"loading on one thread: {loading_speedup(root)}")
 
 
