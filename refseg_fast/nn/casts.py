@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from refseg_fast._torch_private import copy_together, is_transforming
+from refseg_fast._torch_private import copy_together, is_fake, is_transforming
 from refseg_fast.ops.formulas import is_autocast
 
 
@@ -42,6 +42,11 @@ class _CastTogether(torch.autograd.Function):
         return None, *(None if grad is None else next(widened) for grad in grads)
 
 
+def is_plain_tensor(weight: Any) -> bool:
+    """Not a subclass, such as a sharded or a quantised weight."""
+    return type(weight) in (nn.Parameter, Tensor) or is_fake(weight)
+
+
 def _is_dense(tensor: Tensor) -> bool:
     return tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last)
 
@@ -60,7 +65,7 @@ def cast_together(module: nn.Module, like: Tensor) -> Iterator[None]:
     uncast = {getattr(parent, name) for parent in modules for name in getattr(parent, "float32_layers", ())}
     layers = (layer for layer in modules if type(layer) in (nn.Linear, nn.Conv2d) and layer not in uncast)
     weights = [p for layer in layers for p in layer.parameters(False) if p.dtype == torch.float32]
-    weights = [weight for weight in weights if weight.device == like.device and _is_dense(weight)]
+    weights = [w for w in weights if is_plain_tensor(w) and w.device == like.device and _is_dense(w)]
     if weights and not is_transforming():
         casts = _CastTogether.apply(torch.get_autocast_dtype(like.device.type), *weights)
         _scope.casts = dict(zip(weights, casts, strict=True))

@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from refseg_fast._torch_private import has_hooks, is_fake
-from refseg_fast.nn.casts import cast_weight
+from refseg_fast._torch_private import has_hooks
+from refseg_fast.nn.casts import cast_weight, is_plain_tensor
 from refseg_fast.nn.layout import as_image, as_rows
 from refseg_fast.ops.formulas import is_autocast
 
@@ -16,10 +16,9 @@ def is_plain(layer: Any, kind: type[nn.Module]) -> bool:
     """Whether calling it does what `kind` does and no more: no adapter, hook, pruning or quantisation."""
     if type(layer) is not kind or has_hooks(layer) or "forward" in layer.__dict__:
         return False
-    if kind not in (nn.Linear, nn.Conv2d) or torch.compiler.is_compiling():
-        return True
-    weight: Any = layer.weight
-    return type(weight) in (nn.Parameter, Tensor) or is_fake(weight)
+    return (
+        kind not in (nn.Linear, nn.Conv2d) or torch.compiler.is_compiling() or is_plain_tensor(layer.weight)
+    )
 
 
 def is_plain_conv(layer: Any, size: int) -> bool:
