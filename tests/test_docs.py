@@ -94,5 +94,6 @@ def test_every_row_of_the_papers_builds(model, flags):
 
 @pytest.mark.parametrize("name", PAGES)
 def test_links(name):
-    for target in re.findall(r"\]\((?!http)([^)#]+)", PAGES[name].read_text()):
+    prose = re.sub("```.*?```", "", PAGES[name].read_text(), flags=re.S)
+    for target in re.findall(r"\]\((?!http)([^)#]+)", prose):
         assert (PAGES[name].parent / target).exists()

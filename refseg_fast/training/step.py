@@ -1,7 +1,7 @@
 """One optimisation step: forward, loss, backward, clipping and the update."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import torch
@@ -32,9 +32,8 @@ class TrainingStep:
             self.model = torch.compile(self.model, dynamic=True)
         # A graph reads the learning rate from where it lay during the capture.
         self.learning_rate = torch.zeros((), device=self.device) if self.device.type == "cuda" else None
-        self.optimize: Callable[..., Tensor] = self._optimize
-        if accelerator.num_processes == 1 and wants_graphs(model, self.device):
-            self.optimize = Replayed(self._optimize, self.device, "training")
+        replays = accelerator.num_processes == 1 and wants_graphs(model, self.device)
+        self.replayed = Replayed(self._optimize, self.device, "training") if replays else None
 
     @property
     def needs_full_width(self) -> bool:
@@ -52,7 +51,8 @@ class TrainingStep:
             group["lr"] = rate
         own = [next(batches) for _ in range(self.passes)]
         tensors = [tensor for batch in own for tensor in (batch.masks, batch.images, *batch.expressions)]
-        return self.optimize(torch.tensor([batch.weight for batch in own]), *tensors)
+        optimize = self.replayed or self._optimize
+        return optimize(torch.tensor([batch.weight for batch in own]), *tensors)
 
     def _optimize(self, weights: Tensor, *tensors: Tensor) -> Tensor:
         recipe, accelerator, each = self.recipe, self.accelerator, len(tensors) // self.passes

@@ -1,10 +1,12 @@
 import errno
+import gc
 import json
 import os
 import re
 import shlex
 import signal
 import time
+import weakref
 from pathlib import Path
 
 import pytest
@@ -333,3 +335,19 @@ def test_compiled_training_does_not_recompile_per_batch(tmp_path, monkeypatch, m
     )
     assert counts[0] > 0
     assert counts[-1] == counts[1]
+
+
+def test_a_finished_run_is_freed_at_once(tmp_path, quick, monkeypatch):
+    """Left to the collector, DDP's threads could outlive the interpreter and abort the process."""
+    steps, construct = [], step.TrainingStep.__init__
+    monkeypatch.setattr(
+        step.TrainingStep,
+        "__init__",
+        lambda self, *given: steps.append(weakref.ref(self)) or construct(self, *given),
+    )
+    gc.disable()
+    try:
+        train(*quick, "--out", tmp_path, "--max_steps", 1)
+        assert [reference() for reference in steps] == [None]
+    finally:
+        gc.enable()
