@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,8 @@ from refseg_fast._torch_private import constant_when_compiled, direct_call
 _BFLOAT16_WORK = 8_000_000
 
 
-class Sizes(NamedTuple):
+@dataclass(slots=True)
+class Sizes:
     """What a call's operator says of it, for the choice of a backend. Rows are pixels or queries."""
 
     batch: int

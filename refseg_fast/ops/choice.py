@@ -1,7 +1,8 @@
 """Which backend a call takes."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,7 +14,8 @@ from refseg_fast.ops.inputs import follow_autocast
 from refseg_fast.ops.registry import BACKENDS, OPERATORS, BackendError, request
 
 
-class Kernel(NamedTuple):
+@dataclass(slots=True)
+class Kernel:
     """What is particular to one backend's kernel for one operator."""
 
     loses: Callable[[Sizes, torch.dtype], bool] | None = None
@@ -39,8 +41,7 @@ def backend_for(operator: str | Callable[..., Any], *inputs: Tensor | None, **op
 def choose(operator: Any, sizes: Sizes, like: Tensor, dtype: torch.dtype) -> Backend | None:
     """The backend for a call on the device of `like`, or None for the formula."""
     named = request.name
-    batch, words, rows, channels, _, _ = sizes
-    empty = batch == 0 or words == 0 or rows == 0 or channels == 0
+    empty = sizes.batch == 0 or sizes.words == 0 or sizes.rows == 0 or sizes.channels == 0
     if named is not None:
         if named not in operator.kernels:
             return None

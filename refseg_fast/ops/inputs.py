@@ -34,7 +34,7 @@ def check_per_word(operator: str, name: str, values: Tensor, words: Tensor) -> N
     shape = words.shape
     if values.shape != (shape[0], shape[-2]):
         raise shape_error(operator, f"{name} [B,T] = {[shape[0], shape[-2]]}", values)
-    if values.device != words.device:
+    if not (values.is_cpu and words.is_cpu) and values.device != words.device:
         raise ValueError(f"{operator} needs {name} on {words.device}, got {values.device}")
 
 
@@ -57,4 +57,4 @@ def boolean_mask(operator: str, word_mask: Tensor | None, words: Tensor) -> Tens
 
 
 def score_scale(scale: float | None, channels: int) -> float:
-    return max(channels, 1) ** -0.5 if scale is None else float(scale)
+    return (channels or 1) ** -0.5 if scale is None else float(scale)

@@ -70,7 +70,7 @@ def word_attention_sizes(
     q, v = queries.shape, values.shape
     rows = q[1] * q[2] if len(q) == 4 else q[1]
     # Without the keys' channels there is nothing for a kernel to do.
-    return Sizes(q[0], v[-2], rows, q[-1] and max(q[-1], v[-1]), word_mask)
+    return Sizes(q[0], v[-2], rows, v[-1] if v[-1] > q[-1] > 0 else q[-1], word_mask)
 
 
 def word_attention_case(draw: Draw) -> Inputs:
