@@ -2,7 +2,7 @@
 
 Every operator runs forward and backward on a padded batch, in each dtype. The table gives the worst error as
 a share of what rounding explains, so above 1 is a mismatch. On a GPU the verdicts are remembered, and decide
-which backends may be the default. Triton's first run takes minutes, as it compiles every kernel.
+which backends may be the default. Triton's first run is the slowest, as it compiles every kernel.
 
 The exit status is 1 if a kernel gives a wrong result or fails, or if a backend named by --backend cannot run.
 """

@@ -61,7 +61,7 @@ class ConvBlock(nn.Sequential):
 
 def has_norm_kernel(norm: nn.Module, image: Tensor) -> bool:
     """Without one, torch's own layers are faster than the formula."""
-    # An image in planes is copied to channels last. Only on a GPU do the later convolutions win that back.
+    # An image in planes is copied to channels last. On a GPU, that is the layout that cuDNN prefers.
     fits = image.dim() == 4 and (image.is_cuda or image.is_contiguous(memory_format=torch.channels_last))
     return (
         fits and ops.backend_for("batch_norm" if norm.training else "frozen_norm", as_rows(image)) != "torch"

@@ -26,7 +26,7 @@ class DualPathFusion(nn.Module):
     def forward(self, levels: Sequence[Tensor]) -> Tensor:
         """The last hidden state. `levels` are `[B,C,H,W]` each, shallowest first."""
         size, rows = levels[0].shape[2:], follow_autocast(*(as_rows(level) for level in levels))
-        # On a GPU, adding two products costs more than one product over both inputs does.
+        # On a GPU, one product over both inputs spares the pass that would add two.
         splits = rows[0].is_cpu and is_plain_conv(self.gates, 1) and self.gates.bias is None
         if splits:
             input_weight, hidden_weight = (

@@ -101,7 +101,7 @@ class LinguisticContext(nn.Module):
     def _distribute(self, attention: Tensor, nodes: Tensor, word_mask: Tensor | None) -> Tensor:
         if self.output is None:
             return ops.distribute(attention, nodes, word_mask=word_mask, normalize=self.normalize)
-        # On a GPU, the projection of the pixels takes less time than the many small steps that avoid it.
+        # On a GPU, projecting the pixels takes far fewer launches than the small steps that avoid it.
         if not is_plain_product(self.output) or (self.normalize and not nodes.is_cpu):
             pixels = ops.distribute(attention, nodes, word_mask=word_mask, normalize=self.normalize)
             return call_on_pixels(self.output, pixels)
