@@ -29,6 +29,7 @@ DEPENDENCIES = [
     "numpy>=1.26",
     "pillow>=11",
     "platformdirs",
+    "pyarrow>=16",
     "pycocotools>=2.0.8",
     "pyyaml",
     "rich>=13",
