@@ -6,6 +6,10 @@ from pathlib import Path
 
 import torch
 
+# Imported after a process group has started, as torch would, it keeps the group in its default arguments. The
+# group's threads then outlive it, and one that wakes while Python exits aborts the process.
+import torch.distributed.nn
+
 from refseg_fast.errors import InputError
 
 PCI_DEVICES = Path("/sys/bus/pci/devices")
