@@ -1,5 +1,6 @@
 """`python -m refseg_fast.check`."""
 
+import os
 import runpy
 import subprocess
 import sys
@@ -91,3 +92,13 @@ def test_mistakes(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(InputError, match="no GPU"):
         check.main(["--tune"])
+
+
+@pytest.mark.parametrize(("capability", "name"), [("default", "baseline"), ("avx2", "avx2")])
+def test_the_kernels_follow_torch_s_instruction_set(capability, name):
+    if name not in CPU.instruction_sets():
+        pytest.skip(f"this processor has no {name}")
+    command = [sys.executable, "-m", "refseg_fast.check", "--backend", "cpu", "--operator", "gather"]
+    environment = os.environ | {"ATEN_CPU_CAPABILITY": capability}
+    report = subprocess.check_output(command, cwd=Path(__file__).parents[1], env=environment, text=True)
+    assert f"cpu: usable (instruction set {name})" in report

@@ -1,4 +1,5 @@
 // Registers the CPU kernels as torch.ops.refseg_fast_cpu, on the widest instruction set that can run.
+#include <cstdlib>
 #include <string>
 #include <vector>
 
@@ -14,18 +15,24 @@ struct InstructionSet {
   const KernelTable* kernels;
 };
 
-// Narrowest first.
+// Narrowest first. The variable that holds torch to a narrower set holds these kernels too.
 const std::vector<InstructionSet> supported = [] {
   std::vector<InstructionSet> sets{{"baseline", &baseline_kernels}};
 #ifdef __x86_64__
+  const char* variable = std::getenv("ATEN_CPU_CAPABILITY");
+  const std::string limit = variable ? variable : "";
+  if (limit == "default") return sets;
   __builtin_cpu_init();
   // Every processor with AVX2 and FMA has F16C, which older clangs cannot ask about.
   if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) return sets;
   sets.push_back({"avx2", &avx2_kernels});
-  if (!__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
+  if (limit == "avx2" || !__builtin_cpu_supports("avx512bw") || !__builtin_cpu_supports("avx512dq") ||
       !__builtin_cpu_supports("avx512vl"))
     return sets;
   sets.push_back({"avx512", &avx512_kernels});
+#ifdef HAS_AVX512_BF16
+  if (__builtin_cpu_supports("avx512bf16")) sets.push_back({"avx512_bf16", &avx512_bf16_kernels});
+#endif
 #endif
   return sets;
 }();
@@ -45,7 +52,7 @@ void use_instruction_set(std::string name) {
     kernels = set.kernels;
     return;
   }
-  STD_TORCH_CHECK(false, "this processor has these instruction sets: ", instruction_sets());
+  STD_TORCH_CHECK(false, "these instruction sets can be used: ", instruction_sets());
 }
 
 struct Cpu {

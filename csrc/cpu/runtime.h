@@ -27,7 +27,7 @@ struct KernelTable {
   void (*batch_norm_backward)(const BatchNormBackward&);
 };
 
-extern const KernelTable baseline_kernels, avx2_kernels, avx512_kernels;
+extern const KernelTable baseline_kernels, avx2_kernels, avx512_kernels, avx512_bf16_kernels;
 
 int64_t thread_count();
 

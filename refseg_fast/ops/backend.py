@@ -95,10 +95,10 @@ class CpuBackend(NativeBackend):
     needs_trial = False
 
     def hardware(self) -> str:
-        return self.instruction_sets()[-1]
+        return f"instruction set {self.instruction_sets()[-1]}"
 
     def instruction_sets(self) -> list[str]:
-        """Those that this processor runs, narrowest first. The kernels use the last."""
+        """Those that the processor and `ATEN_CPU_CAPABILITY` allow, narrowest first. The last is in use."""
         return self.library.instruction_sets().split()
 
 
