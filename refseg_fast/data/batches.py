@@ -34,8 +34,10 @@ class TrainingBatch(NamedTuple):
     """uint8 `[I,3,S,S]`."""
     expressions: Expressions
     masks: Tensor
-    """uint8 `[E,S,S]`, from 0 to 255."""
+    """uint8 `[E,S,S]`, from 0 to 255: how much of each pixel is the object, and is not ignored."""
     weight: float
+    ignored: Tensor | None = None
+    """Like `masks`: how much of each pixel is ignored. None if nothing is."""
 
 
 class Sample(NamedTuple):
@@ -51,6 +53,30 @@ class ScoringBatch(NamedTuple):
     images: Tensor
     expressions: Expressions
     samples: list[Sample]
+
+
+class SquareTruth(NamedTuple):
+    """One object's part of a `TrainingBatch`."""
+
+    mask: Tensor
+    ignored: Tensor | None
+
+
+def square_truth(scene: Scene, object: int, placement: Placement, mirror: bool = False) -> SquareTruth:
+    def on_square(pixels: np.ndarray) -> Tensor:
+        square = square_mask(pixels, placement)
+        return square.flip(1) if mirror else square
+
+    mask, ignored = scene.mask(object), scene.ignore(object)
+    if ignored is None:
+        return SquareTruth(on_square(mask), None)
+    return SquareTruth(on_square(mask * (ignored == 0)), on_square(ignored))
+
+
+def stacked_ignored(truths: list[SquareTruth], always: bool) -> Tensor | None:
+    if not always and all(truth.ignored is None for truth in truths):
+        return None
+    return torch.stack([torch.zeros_like(mask) if ignored is None else ignored for mask, ignored in truths])
 
 
 @dataclass
@@ -74,7 +100,7 @@ class TrainingBatches(_Batches):
     """Pads every batch to the word limit, so that a compiler or a CUDA graph sees one length."""
 
     def __getitem__(self, planned: MicroBatch) -> TrainingBatch:
-        squares, sentences, masks = [], [], []
+        squares, sentences, truths = [], [], []
         for group in planned.groups:
             scene = self.split.scene(group.image)
             image, chosen = scene.image(), [scene.expressions[position] for position in group.expressions]
@@ -87,13 +113,17 @@ class TrainingBatches(_Batches):
                 mirror = coin < 0.5 and self._can_mirror([e.sentence for e in scene.expressions])
             square = square_image(image, placement)
             objects = {
-                number: square_mask(scene.mask(number), placement) for number in {e.object for e in chosen}
+                number: square_truth(scene, number, placement, mirror)
+                for number in {e.object for e in chosen}
             }
             squares.append(square.flip(1) if mirror else square)
-            masks += [objects[e.object].flip(1) if mirror else objects[e.object] for e in chosen]
+            truths += [objects[e.object] for e in chosen]
             sentences += [mirrored(e.sentence) if mirror else e.sentence for e in chosen]
         return TrainingBatch(
-            *self._inputs(planned, squares, sentences, self.full_width), torch.stack(masks), planned.weight
+            *self._inputs(planned, squares, sentences, self.full_width),
+            torch.stack([truth.mask for truth in truths]),
+            planned.weight,
+            stacked_ignored(truths, always=self.full_width and self.split.ignores_pixels),
         )
 
     def _can_mirror(self, sentences: list[Sentence]) -> bool:

@@ -1,6 +1,6 @@
 """What every dataset gives: images, each with its objects' masks and the expressions that name them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,6 +17,12 @@ class Expression(NamedTuple):
     object: int
     """Which of the scene's masks it names."""
     kind: str | None = None
+    no_target: bool = False
+    """It names nothing in the image, so its object's mask is empty on purpose."""
+    made: bool = False
+    """It was made from the annotations, and no person wrote it."""
+    columns: Mapping[str, str] = {}
+    """What scores can be grouped by: "category", where that is known, and a table's extra columns."""
 
 
 class Scene:
@@ -32,6 +38,10 @@ class Scene:
     def mask(self, object: int) -> np.ndarray:
         """uint8 `[H,W]`, 1 on the object."""
         raise NotImplementedError
+
+    def ignore(self, object: int) -> np.ndarray | None:
+        """uint8 `[H,W]`, 1 where neither the loss nor the scores count a pixel, whatever `mask` has there."""
+        return None
 
 
 @dataclass(kw_only=True)
@@ -61,6 +71,8 @@ class Split:
     """Those that only mirroring makes."""
     notes: Sequence[str] = ()
     """What was left out or is odd, for the user."""
+    ignores_pixels: bool = False
+    """Whether any object has ignored pixels. On a GPU every batch then carries them, to keep shapes few."""
 
     def scene(self, index: int) -> Scene:
         raise NotImplementedError

@@ -4,7 +4,7 @@ import collections
 import functools
 import itertools
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -31,7 +31,9 @@ CRF_THREADS = min(8, os.cpu_count() or 1)
 def predicted_masks(batch: ScoringBatch, coarse: Tensor, protocol: str = "standard") -> Iterator[Tensor]:
     """From a batch's logits to each of its samples' masks, one at a time."""
     first = 0
-    for image, count in zip(batch.images, batch.expressions.image_index.bincount().tolist(), strict=True):
+    for number, count in enumerate(batch.expressions.image_index.bincount().tolist()):
+        # Only the CRF looks at pixels, so other batches may hold features in their place.
+        image = batch.images[number] if protocol == "lscm" else torch.empty(0)
         yield from protocol_masks(
             protocol, coarse[first : first + count], batch.samples[first].placement, image
         )
@@ -70,21 +72,32 @@ def score_model(
     precision: str = "float32",
     workers: int = 0,
     shuffle_sentences: bool = False,
+    batches: ScoringBatches | None = None,
+    logits_of: Callable[[ScoringBatch], Tensor] | None = None,
 ) -> list[Result]:
-    """In the split's order, on every process."""
+    """In the split's order, on every process.
+
+    `batches` and `logits_of` replace the split's own batches, and the way from one to its logits `[E,h,w]`.
+    """
     model, was_training = checkpoint.model, checkpoint.model.training
     rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     plan = scoring_plan(split, batch_size)
     plan = plan[len(plan) * rank // world : len(plan) * (rank + 1) // world]
-    batches = ScoringBatches(split, checkpoint.tokenizer, model.config.image_size, shuffle_sentences)
+    if batches is None:
+        batches = ScoringBatches(split, checkpoint.tokenizer, model.config.image_size, shuffle_sentences)
+
+    def from_pixels(batch: ScoringBatch) -> Tensor:
+        return coarse_logits(
+            model, batch.images, batch.expressions, batch_size=batch_size, precision=precision
+        )
+
     results = []
     model.eval()
     with (
         loading(batches, plan, workers, model.device) as loaded,
         progress(f"Scoring {split.name}", len(plan)) as advance,
     ):
-        options: dict[str, Any] = {"batch_size": batch_size, "precision": precision}
-        predictions = ((b, coarse_logits(model, b.images, b.expressions, **options)) for b in loaded)
+        predictions = ((batch, (logits_of or from_pixels)(batch)) for batch in loaded)
         if protocol == "lscm" and model.device.type == "cuda":
             scored = _score_beside(predictions, protocol)
         else:

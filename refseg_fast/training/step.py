@@ -50,7 +50,7 @@ class TrainingStep:
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         own = [next(batches) for _ in range(self.passes)]
-        tensors = [tensor for batch in own for tensor in (batch.masks, batch.images, *batch.expressions)]
+        tensors = [tensor for batch in own for tensor in _tensors(batch)]
         optimize = self.replayed or self._optimize
         return optimize(torch.tensor([batch.weight for batch in own]), *tensors)
 
@@ -59,9 +59,12 @@ class TrainingStep:
         self.optimizer.zero_grad()
         total = torch.zeros((), device=self.device)
         for number, weight in enumerate(weights.to(self.device, non_blocking=True)):
-            masks, *inputs = (t.to(self.device, non_blocking=True) for t in tensors[number * each :][:each])
+            masks, ignored, *inputs = (
+                t.to(self.device, non_blocking=True) for t in tensors[number * each :][:each]
+            )
             with accelerator.no_sync(self.model) if number + 1 < self.passes else contextlib.nullcontext():
-                loss = summed_loss(self.model(*inputs, recipe.loss_stride), masks, recipe) * weight
+                logits = self.model(*inputs, recipe.loss_stride)
+                loss = summed_loss(logits, masks, recipe, ignored if len(ignored) else None) * weight
                 accelerator.backward(loss)
             total += loss.detach()
         if recipe.clip_norm:
@@ -71,3 +74,9 @@ class TrainingStep:
             group["capturable"] = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         self.optimizer.step()
         return total
+
+
+def _tensors(batch: TrainingBatch) -> tuple[Tensor, ...]:
+    # A graph takes tensors alone, and is chosen by their shapes.
+    ignored = batch.masks[:0] if batch.ignored is None else batch.ignored
+    return batch.masks, ignored, batch.images, *batch.expressions
