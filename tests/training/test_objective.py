@@ -62,9 +62,11 @@ def test_a_false_object_is_pushed_down_about_as_hard_with_no_target_as_beside_on
 
 def batches_of(**options):
     masks = [box(0, 0, 32, 24), box(0, 24, 32, 48)]
-    phrases = [phrase("a", "thing", 0), phrase("b", "thing", 1)]
+    phrases = [phrase("a", "left", 0), phrase("b", "right", 1)]
     split = DrawnSplit([DrawnScene("scene", phrases, masks, {0: box(0, 12, 32, 36)})], ignores_pixels=True)
-    return TrainingBatches(split, Tokenizer(parsers.RULES, WordVocabulary(["thing"]), 4), 48, **options)
+    return TrainingBatches(
+        split, Tokenizer(parsers.RULES, WordVocabulary(["left", "right"]), 4), 48, **options
+    )
 
 
 def test_batches_carry_ignored_pixels_only_where_they_must():
@@ -80,7 +82,7 @@ def test_ignored_pixels_are_zoomed_and_mirrored_with_their_mask():
     sides = set()
     for seed in range(6):
         batch = batches_of(augment=True)[MicroBatch([Group(0, [0], (seed,))])]
-        mask, ignored = (torch.nonzero(t[0] > 127)[:, 1] for t in (batch.masks, batch.ignored))
+        mask, ignored = (torch.nonzero(t[0] > 128)[:, 1] for t in (batch.masks, batch.ignored))
         assert (ignored[:, None] - mask).abs().min() in (1, 2)
         sides.add("left" if mask.max() < ignored.min() else "right")
     assert sides == {"left", "right"}
