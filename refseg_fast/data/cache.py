@@ -64,7 +64,7 @@ class StoredSplit(Split):
             ) from error
 
 
-def cached_split(source: Source, split: str, parser: str, *, skip_broken: bool = False) -> StoredSplit:
+def cached_split(source: Source, split: str | None, parser: str, *, skip_broken: bool = False) -> StoredSplit:
     """Prepares the split, unless that was done and none of its files has changed since."""
     inputs = [str(path) for path in source.inputs(split)]
     key = [CACHE_VERSION, inputs, split, parser, _parser_version(parser), skip_broken]
@@ -80,7 +80,7 @@ def cached_split(source: Source, split: str, parser: str, *, skip_broken: bool =
         _write(file, [summary, *prepared.records])
     arrays: dict[str, Any] = {name: np.array(values, np.int64) for name, values in summary["arrays"].items()}
     return StoredSplit(
-        name=split,
+        name=split or "all",
         dataset=source.dataset,
         partition=source.partition,
         file=file,

@@ -9,6 +9,7 @@ from refseg_fast.data.formats import FORMATS, Source
 from refseg_fast.data.records import Split
 from refseg_fast.data.shapes import shapes_split
 from refseg_fast.errors import InputError
+from refseg_fast.text.parsers import RULES
 
 
 @dataclass(kw_only=True)
@@ -28,12 +29,23 @@ class DataConfig:
     skip_broken: bool = False
 
 
-def open_split(config: DataConfig, split: str, parser: str, division: Division = "by_content") -> Split:
-    """`division` says what to make of a dataset without splits."""
+def open_split(
+    config: DataConfig,
+    split: str | None,
+    parser: str = RULES,
+    division: Division = "by_content",
+    *,
+    made: bool = False,
+) -> Split:
+    """With `split` None, all of the data. The default parser needs no spaCy.
+
+    `division` says what to make of a dataset without splits. `made` adds the phrases that are made from
+    category names, and the absent categories.
+    """
     source = open_source(config)
     if source is None:
-        return shapes_split(split)
-    source.division = division
+        return shapes_split(split or "all")
+    source.division = "whole" if split is None else division
     # 0.1.0 took such masks for broken, and its runs must go on with the samples that they had.
     source.cuts_soft_edges = not (division == "by_name" and config.skip_broken)
     return cached_split(source, split, parser, skip_broken=config.skip_broken)

@@ -28,10 +28,11 @@ class Prepared(NamedTuple):
     """Of every file that the records depend on, from before it was read."""
 
 
-def prepare(source: Source, split: str, parser: str, *, skip_broken: bool) -> Prepared:
+def prepare(source: Source, asked: str | None, parser: str, *, skip_broken: bool) -> Prepared:
     parse(parser, [])  # A missing parser shows before the wait.
-    states = {str(path): file_state(path) for path in source.inputs(split)}
-    annotations, notes = source.read(split)
+    split = asked or "all"
+    states = {str(path): file_state(path) for path in source.inputs(asked)}
+    annotations, notes = source.read(asked)
     by_image, left_out = _with_sentences(annotations)
     files = dict.fromkeys(path for a in annotations for path in (a.image, a.mask_file) if path)
     states |= {str(path): file_state(path) for path in files}

@@ -32,10 +32,10 @@ class JsonLinesSource(Source):
     def has_splits(self) -> bool:
         return any(entry["split"] for entry in self._entries.values())
 
-    def read(self, split: str) -> tuple[list[Annotation], list[str]]:
+    def read(self, split: str | None) -> tuple[list[Annotation], list[str]]:
         if not self._entries:
             raise InputError(f"{self.path} is empty: write one JSON object per line")
-        numbers, notes = self._lines_in(split) if self.has_splits() else (list(self._entries), [])
+        numbers, notes = self._lines_in(split) if split and self.has_splits() else (list(self._entries), [])
         masks_in_file = (entry["mask"] for entry in self._entries.values())
         reach = units.reach_of(mask for mask in masks_in_file if isinstance(mask, list))
         return [self._annotation(number, reach) for number in numbers], notes

@@ -49,10 +49,10 @@ class ReferSource(Source):
     def datasets_at(cls, path: Path) -> list[str]:
         return [name for name in cls.names if (path / name).is_dir()]
 
-    def inputs(self, split: str) -> list[Path]:
+    def inputs(self, split: str | None) -> list[Path]:
         return [self.instances_file, self.refs_file, self.image_folder]
 
-    def read(self, split: str) -> tuple[list[Annotation], list[str]]:
+    def read(self, split: str | None) -> tuple[list[Annotation], list[str]]:
         try:
             with self.refs_file.open("rb") as file:
                 refs = _PlainUnpickler(file, encoding="utf-8", errors="replace").load()
@@ -60,8 +60,8 @@ class ReferSource(Source):
         except Exception as error:
             cause = " ".join(str(error).split())
             raise InputError(f"{self.refs_file} cannot be read ({cause}): fetch it again") from error
-        split = self.split_named(split, (name for names in labels.values() for name in names))
-        chosen = [ref for ref in refs if split in labels[ref["split"]]]
+        split = split and self.split_named(split, (name for names in labels.values() for name in names))
+        chosen = [ref for ref in refs if split is None or split in labels[ref["split"]]]
         try:
             instances = json.loads(self.instances_file.read_bytes())
             images = {image["id"]: image for image in instances["images"]}

@@ -30,16 +30,19 @@ class ReferItSource(Source):
     def datasets_at(cls, path: Path) -> list[str]:
         return ["referit"] if any(path.glob(f"{QUERY_PREFIX}*.json")) else []
 
-    def inputs(self, split: str) -> list[Path]:
+    def inputs(self, split: str | None) -> list[Path]:
         return [*self._query_files(split), self.folder / "mask"]
 
-    def _query_files(self, split: str) -> list[Path]:
+    def _query_files(self, split: str | None) -> list[Path]:
         files = {name: [path] for name, path in self.queries.items()}
         if "train" in files and "val" in files:
             files.setdefault("trainval", files["train"] + files["val"])
+        if split is None:
+            repeated = ("train", "val") if "trainval" in files else ()
+            return [path for name in sorted(files) if name not in repeated for path in files[name]]
         return files[self.split_named(split, files)]
 
-    def read(self, split: str) -> tuple[list[Annotation], list[str]]:
+    def read(self, split: str | None) -> tuple[list[Annotation], list[str]]:
         annotations = []
         for file in self._query_files(split):
             try:

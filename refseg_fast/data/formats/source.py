@@ -47,7 +47,7 @@ class Source:
         """The names of the datasets that this file or folder holds in this layout."""
         raise NotImplementedError
 
-    def inputs(self, split: str) -> list[Path]:
+    def inputs(self, split: str | None) -> list[Path]:
         """The annotation files and image folders. Prepared data is cached under their paths."""
         return [self.path]
 
@@ -55,7 +55,7 @@ class Source:
         """Without them, `read` gives every object for any name, and preparation divides them."""
         return True
 
-    def read(self, split: str) -> tuple[list[Annotation], list[str]]:
+    def read(self, split: str | None) -> tuple[list[Annotation], list[str]]:
         """The split's objects, and notes for the user."""
         raise NotImplementedError
 
