@@ -23,6 +23,16 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def is_exporting() -> bool:
+    """Whether `torch.export` or `torch.onnx.export` is tracing.
+
+    In torch 2.11, `torch.compiler.is_exporting` is true under `torch.compile` too.
+    """
+    if torch.compiler.is_compiling():
+        return torch.compiler._is_exporting_flag
+    return is_jit_tracing() and torch.onnx.is_in_onnx_export()
+
+
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module runs anything but its `forward`."""
     return bool(

@@ -70,3 +70,14 @@ def test_no_other_file_names_one():
         if re.search(r"\b(torch|triton)(\.\w+)*\._[a-zA-Z]", p.read_text())
     }
     assert named == {"_torch_private.py"}
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_exporting_is_told_from_compiling(strict):
+    class Marked(torch.nn.Module):
+        def forward(self, x):
+            return x + int(private.is_exporting())
+
+    zero = torch.zeros(1)
+    assert Marked()(zero) == torch.compile(Marked(), backend="eager", fullgraph=True)(zero) == 0
+    assert torch.export.export(Marked(), (zero,), strict=strict).module()(zero) == 1

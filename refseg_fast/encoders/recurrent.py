@@ -1,8 +1,10 @@
 """The papers' text encoders: word vectors, and a recurrent network over them."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from refseg_fast._torch_private import is_exporting
 from refseg_fast.encoders.text_features import TextConfig, TextFeatures
 from refseg_fast.ops.formulas import without_autocast
 from refseg_fast.text.vocabulary import PADDING, UNKNOWN
@@ -11,16 +13,21 @@ from refseg_fast.text.vocabulary import PADDING, UNKNOWN
 class WordVectorEncoder(nn.Module):
     def __init__(self, config: TextConfig, vocabulary_size: int) -> None:
         super().__init__()
+        self.max_words = config.max_words
         self.embedding = nn.Embedding(vocabulary_size, config.dimensions, padding_idx=PADDING)
         self.embedding.weight.requires_grad_(not config.frozen)
         # Training never meets an unknown word, so its vector must say nothing.
         nn.init.zeros_(self.embedding.weight[UNKNOWN])
 
     def forward(self, tokens: Tensor) -> TextFeatures:
-        word_mask = tokens != PADDING
+        length, padded = tokens.shape[1], tokens
+        if is_exporting():  # torch exports a recurrent layer for one length alone.
+            padded = F.pad(tokens, (0, self.max_words - length), value=PADDING)
         with without_autocast(tokens):
-            words, sentence = self.encode(self.embedding(tokens), word_mask)
-        return TextFeatures(words, sentence, word_mask)
+            words, sentence = self.encode(self.embedding(padded), padded != PADDING)
+        return TextFeatures(
+            words if padded is tokens else words.narrow(1, 0, length), sentence, tokens != PADDING
+        )
 
     def encode(self, vectors: Tensor, word_mask: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
@@ -39,8 +46,13 @@ class GRUEncoder(WordVectorEncoder):
         positions = torch.arange(word_mask.shape[1], device=word_mask.device)
         mirror = (word_mask.sum(1, keepdim=True) - 1 - positions).clamp_min(0)[:, :, None]
         rightward = self.rightward(vectors)[0]
-        leftward = self.leftward(vectors.take_along_dim(mirror, 1))[0].take_along_dim(mirror, 1)
-        return rightward + leftward, rightward.take_along_dim(mirror[:, :1], 1)[:, 0] + leftward[:, 0]
+        leftward = _rows_at(self.leftward(_rows_at(vectors, mirror))[0], mirror)
+        return rightward + leftward, _rows_at(rightward, mirror[:, :1])[:, 0] + leftward[:, 0]
+
+
+def _rows_at(rows: Tensor, positions: Tensor) -> Tensor:
+    # Not take_along_dim, which fixes the batch size in an export.
+    return rows.gather(1, positions.expand(-1, -1, rows.shape[2]))
 
 
 class LSTMEncoder(WordVectorEncoder):

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from refseg_fast._torch_private import has_hooks
+from refseg_fast._torch_private import has_hooks, is_exporting
 from refseg_fast.nn.casts import cast_weight, is_plain_tensor
 from refseg_fast.nn.layout import as_image, as_rows
 from refseg_fast.ops.formulas import is_autocast
@@ -64,9 +64,10 @@ def project(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A 1×1 convolution of rows `[B,N,C]`, by the faster library.
 
     On AMD processors, oneDNN's convolution is twice as fast as the BLAS behind `linear`. On a GPU, a float32
-    convolution gets TF32, and in half precision `linear` adds the bias without another pass.
+    convolution gets TF32, and in half precision `linear` adds the bias without another pass. An exported
+    convolution would stand between two transposes.
     """
     weight, bias = cast_weight(weight), cast_weight(bias)
-    if rows.is_cpu or (rows.dtype == torch.float32 and not is_autocast(rows)):
+    if (rows.is_cpu or (rows.dtype == torch.float32 and not is_autocast(rows))) and not is_exporting():
         return as_rows(F.conv2d(as_image(rows, (rows.shape[1], 1)), weight[:, :, None, None], bias))
     return F.linear(rows, weight, bias)

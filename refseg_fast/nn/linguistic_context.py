@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from refseg_fast import ops
+from refseg_fast._torch_private import is_exporting
 from refseg_fast.nn.casts import cast_together, cast_weight
 from refseg_fast.nn.layers import call, call_on_pixels, is_plain, is_plain_product
 from refseg_fast.nn.layout import as_image, as_rows, without_padding
@@ -124,6 +125,8 @@ def _linear(layer: Any, words: Tensor, word_mask: Tensor | None) -> Tensor:
 
 def _inverse_pixel_norms(attention: Tensor, nodes: Tensor) -> Tensor:
     """1/‖attentionᵀ·nodes‖ as `[B,1,N]`, from the nodes' T×T products and without forming the pixels."""
+    if is_exporting():  # Engines compute float64 in float32, or less.
+        return 1 / (attention.mT @ widened(nodes)).norm(dim=2).clamp_min(SMALLEST_NORM)[:, None]
     # Squares lose twice the digits that cancellation takes. These tensors are small enough for float64.
     attention, nodes = attention.double(), nodes.double()
     squares = (nodes @ nodes.mT @ attention * attention).sum(1, keepdim=True)

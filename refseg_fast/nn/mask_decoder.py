@@ -40,6 +40,6 @@ def _upsampled_conv(weight: Tensor, features: Tensor) -> Tensor:
         taps = project(as_rows(features), weight.permute(2, 3, 0, 1).flatten(0, 2))
         return ops.sum_taps(taps.unflatten(1, features.shape[2:])).permute(0, 3, 1, 2)
     # Without that kernel: one transposed convolution, and 4/9 of the multiplications. Each of its 4×4 taps is
-    # the sum of a 2×2 window of the nine.
-    taps = F.avg_pool2d(weight.flip(2, 3), 2, stride=1, padding=1, divisor_override=1)
+    # the sum of a 2×2 window of the nine. The ONNX exporter would silently drop a `divisor_override`.
+    taps = 4 * F.avg_pool2d(weight.flip(2, 3), 2, stride=1, padding=1)
     return F.conv_transpose2d(features, taps.transpose(0, 1), stride=2, padding=1)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from refseg_fast._torch_private import is_any_autocast_enabled, is_transforming
+from refseg_fast._torch_private import is_any_autocast_enabled, is_exporting, is_transforming
 from refseg_fast.ops import registry, trials
 from refseg_fast.ops.backend import Backend, Sizes
 from refseg_fast.ops.inputs import follow_autocast
@@ -41,6 +41,9 @@ def backend_for(operator: str | Callable[..., Any], *inputs: Tensor | None, **op
 def choose(operator: Any, sizes: Sizes, like: Tensor, dtype: torch.dtype) -> Backend | None:
     """The backend for a call on the device of `like`, or None for the formula."""
     named = request.name
+    # An exported program must run without this package. This comes first, as a look at a size would fix it.
+    if named is None and is_exporting():
+        return None
     empty = sizes.batch == 0 or sizes.words == 0 or sizes.rows == 0 or sizes.channels == 0
     if named is not None:
         if named not in operator.kernels:

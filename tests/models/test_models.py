@@ -136,12 +136,14 @@ def test_text_encoders_can_be_exchanged(name, encoder, layer):
 
 
 def test_exported_models_run_without_this_package(tmp_path):
-    inputs, expected = (images(), TOKENS, PARENTS, IMAGE_INDEX), {}
+    traced, expected = (images(), TOKENS, PARENTS, IMAGE_INDEX), {}
+    inputs = (images()[:1], TOKENS[1:, :3], PARENTS[1:, :3], IMAGE_INDEX[1:] * 0)
+    any_size = torch.export.Dim.DYNAMIC
+    shapes = ({0: any_size}, (any_size, any_size), (any_size, any_size), (any_size,))
     for name in ("vlt", "lscm"):
         model = tiny(name).eval()
         expected[name] = model(*inputs).detach()
-        with ops.use_backend("torch"):
-            torch.export.save(torch.export.export(model, inputs), tmp_path / f"{name}.pt2")
+        torch.export.save(torch.export.export(model, traced, dynamic_shapes=shapes), tmp_path / f"{name}.pt2")
     torch.save((inputs, expected), tmp_path / "io.pt")
     code = """
 import sys, torch

@@ -174,10 +174,16 @@ def test_compiles_whole_under_autocast():
         torch.testing.assert_close(compiled(*arguments, **options), example.module(*arguments, **options))
 
 
-def test_exports(example):
-    arguments, options = example.call()
-    exported = torch.export.export(example.module.eval(), arguments, options).module()
-    torch.testing.assert_close(exported(*arguments, **options), example.module(*arguments, **options))
+def test_exports_as_plain_torch_for_any_batch_and_length(example):
+    arguments, options = example.call(batch=3, words=9)
+    shapes, sizes = torch.export.ShapesCollection(), {3: torch.export.Dim("B"), 9: torch.export.Dim("T")}
+    for tensor in torch.utils._pytree.tree_leaves((arguments, options)):
+        shapes[tensor] = {axis: sizes[size] for axis, size in enumerate(tensor.shape) if size in sizes}
+    exported = torch.export.export(example.module.eval(), arguments, options, dynamic_shapes=shapes)
+    assert "refseg_fast" not in exported.graph_module.code
+    for arguments, options in (example.call(1, 1), example.call(4, 6)):
+        found, expected = (module(*arguments, **options) for module in (exported.module(), example.module))
+        torch.testing.assert_close(found, expected, rtol=1e-4, atol=1e-4)
 
 
 def test_activation_checkpointing(example):

@@ -137,7 +137,7 @@ class VLT(SegmentationModel):
             return generated if explain else (generated, None)
         if self.config.head.queries == "words":
             return text.words, None
-        return self.learned_queries.expand(len(text.words), -1, -1), None
+        return self.learned_queries.expand(text.words.shape[0], -1, -1), None
 
     def _maps(self, responses: Tensor, memory: Tensor, query_mask: Tensor | None) -> Tensor:
         """What the mask decoder reads: one map for each query."""
