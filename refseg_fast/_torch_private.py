@@ -56,6 +56,11 @@ def copy_together(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     torch._foreach_copy_(list(targets), list(sources))
 
 
+def register_collation(kind: type, collate: Callable[..., Any]) -> None:
+    """Teaches a `DataLoader`'s default `collate_fn` a type, in the way that its documentation gives."""
+    torch.utils.data._utils.collate.default_collate_fn_map[kind] = collate
+
+
 def constant_when_compiled(function: _Function) -> _Function:
     """`torch.compiler.assume_constant_result`, without its import of the whole compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]

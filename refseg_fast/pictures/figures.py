@@ -12,7 +12,13 @@ from refseg_fast.files import write_atomically
 from refseg_fast.terminal import printable
 
 # Users' phrases are text, dollar signs and all.
-STYLE: Any = {"text.parse_math": False, "text.usetex": False, "font.size": 9, "axes.titlesize": 9}
+STYLE: Any = {
+    "text.parse_math": False,
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.titlesize": 9,
+    "figure.titlesize": 10,
+}
 
 
 @contextlib.contextmanager
@@ -30,7 +36,11 @@ def figure(path: Path, width: float, height: float, dpi: int = 150) -> Iterator[
     write_atomically(path, encoded.getvalue())
 
 
-def show(axes: Any, picture: Any, title: str) -> None:
+def title(text: str) -> str:
+    return textwrap.fill(printable(text), 30, max_lines=3, placeholder=" …")
+
+
+def show(axes: Any, picture: Any, text: str) -> None:
     axes.imshow(picture)
-    axes.set_title(textwrap.fill(printable(title), 30, max_lines=3, placeholder=" …"))
+    axes.set_title(title(text))
     axes.set_axis_off()

@@ -1,31 +1,33 @@
 """Scores every expression of a split once, over however many processes there are."""
 
 import collections
+import contextlib
 import functools
 import itertools
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
 from refseg_fast.checkpoints import Checkpoint
 from refseg_fast.data.batches import ScoringBatch, ScoringBatches, loading
-from refseg_fast.data.mask_files import read_mask_file
-from refseg_fast.data.records import Split
+from refseg_fast.data.records import Expression, Scene, Split
 from refseg_fast.data.sampling import scoring_plan
-from refseg_fast.errors import InputError
 from refseg_fast.inference.logits import DEFAULT_BATCH_SIZE, coarse_logits
 from refseg_fast.inference.protocols import protocol_masks
+from refseg_fast.scoring.predictors import Predictor, masks_of, without_phrase_warnings
 from refseg_fast.scoring.scores import Result, pixel_counts, result_of
 from refseg_fast.terminal import progress
 
 # On a GPU's machine, the CRF takes this many batches at a time.
 CRF_THREADS = min(8, os.cpu_count() or 1)
+
+_Item = TypeVar("_Item")
 
 
 def predicted_masks(batch: ScoringBatch, coarse: Tensor, protocol: str = "standard") -> Iterator[Tensor]:
@@ -41,12 +43,19 @@ def predicted_masks(batch: ScoringBatch, coarse: Tensor, protocol: str = "standa
 
 
 def score_batch(batch: ScoringBatch, coarse: Tensor, protocol: str = "standard") -> list[Result]:
+    return _compared(
+        [(s.scene, s.expression) for s in batch.samples], predicted_masks(batch, coarse, protocol)
+    )
+
+
+def _compared(asked: Sequence[tuple[Scene, Expression]], masks: Iterable[Tensor]) -> list[Result]:
     """It waits for a GPU once, at the end."""
-    truth_of = functools.lru_cache(1)(lambda scene, number: scene.mask(number))
-    pairs = zip(batch.samples, predicted_masks(batch, coarse, protocol), strict=True)
-    counts = torch.stack([pixel_counts(mask, truth_of(s.scene, s.expression.object)) for s, mask in pairs])
+    truth_of = functools.lru_cache(1)(lambda scene, number: (scene.mask(number), scene.ignore(number)))
+    counts = [
+        pixel_counts(mask, *truth_of(scene, e.object)) for (scene, e), mask in zip(asked, masks, strict=True)
+    ]
     return [
-        result_of(s.scene.name, s.expression, c) for s, c in zip(batch.samples, counts.tolist(), strict=True)
+        result_of(scene.name, e, c) for (scene, e), c in zip(asked, torch.stack(counts).tolist(), strict=True)
     ]
 
 
@@ -72,6 +81,7 @@ def score_model(
     precision: str = "float32",
     workers: int = 0,
     shuffle_sentences: bool = False,
+    across_processes: bool = True,
     batches: ScoringBatches | None = None,
     logits_of: Callable[[ScoringBatch], Tensor] | None = None,
 ) -> list[Result]:
@@ -79,10 +89,8 @@ def score_model(
 
     `batches` and `logits_of` replace the split's own batches, and the way from one to its logits `[E,h,w]`.
     """
-    model, was_training = checkpoint.model, checkpoint.model.training
-    rank, world = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    plan = scoring_plan(split, batch_size)
-    plan = plan[len(plan) * rank // world : len(plan) * (rank + 1) // world]
+    model = checkpoint.model
+    plan = _own_part(scoring_plan(split, batch_size), across_processes)
     if batches is None:
         batches = ScoringBatches(split, checkpoint.tokenizer, model.config.image_size, shuffle_sentences)
 
@@ -92,8 +100,8 @@ def score_model(
         )
 
     results = []
-    model.eval()
     with (
+        _in_eval_mode(model),
         loading(batches, plan, workers, model.device) as loaded,
         progress(f"Scoring {split.name}", len(plan)) as advance,
     ):
@@ -105,36 +113,56 @@ def score_model(
         for batch_results in scored:
             results += batch_results
             advance()
-    model.train(was_training)
-    if world == 1:
+    return _from_all_processes(results, across_processes)
+
+
+@contextlib.contextmanager
+def _in_eval_mode(model: nn.Module) -> Iterator[None]:
+    was_training = model.training
+    try:
+        model.eval()
+        yield
+    finally:
+        model.train(was_training)
+
+
+def score_photos(
+    predict: Predictor,
+    split: Split,
+    protocol: str = "standard",
+    shuffle_sentences: bool = False,
+    across_processes: bool = False,
+) -> list[Result]:
+    """Asks for one photo's masks at a time."""
+    images, results = _own_part(range(split.image_count), across_processes), []
+    with progress(f"Scoring {split.name}", len(images)) as advance, without_phrase_warnings():
+        for index in images:
+            scene = split.scene(index)
+            asked = unrelated_expressions(split, index) if shuffle_sentences else scene.expressions
+            results += _compared(
+                [(scene, e) for e in scene.expressions], masks_of(predict, scene, asked, protocol)
+            )
+            advance()
+    return _from_all_processes(results, across_processes)
+
+
+def unrelated_expressions(split: Split, image: int) -> list[Expression]:
+    """One for each of the image's own, drawn as `ScoringBatches` draws them."""
+    rng, drawn = np.random.default_rng(image), []
+    for _ in range(split.expression_counts[image]):
+        expressions = split.scene(int(rng.integers(split.image_count))).expressions
+        drawn.append(expressions[int(rng.integers(len(expressions)))])
+    return drawn
+
+
+def _own_part(work: Sequence[_Item], is_shared: bool) -> Sequence[_Item]:
+    rank, world = (dist.get_rank(), dist.get_world_size()) if is_shared and dist.is_initialized() else (0, 1)
+    return work[len(work) * rank // world : len(work) * (rank + 1) // world]
+
+
+def _from_all_processes(results: list[Result], is_shared: bool) -> list[Result]:
+    if not (is_shared and dist.is_initialized()):
         return results
-    parts: list[Any] = [None] * world
+    parts: list[Any] = [None] * dist.get_world_size()
     dist.all_gather_object(parts, results)
     return list(itertools.chain.from_iterable(parts))
-
-
-def score_masks(folder: Path, split: Split) -> list[Result]:
-    """Scores `<expression id>.png` files."""
-    if not folder.is_dir():
-        raise InputError(
-            f"{folder} is not a folder: --masks names one with an <expression id>.png per expression"
-        )
-    scenes = [split.scene(index) for index in range(split.image_count)]
-    missing = [
-        f"{e.id}.png" for scene in scenes for e in scene.expressions if not (folder / f"{e.id}.png").is_file()
-    ]
-    if missing:
-        raise InputError(
-            f"{folder} lacks {len(missing):,} of the {split.expression_count:,} masks of {split.name}, "
-            f"such as {', '.join(missing[:3])}: each expression needs one"
-        )
-    results = []
-    with progress(f"Scoring {split.name}", len(scenes)) as advance:
-        for scene in scenes:
-            for expression in scene.expressions:
-                truth = scene.mask(expression.object)
-                mask = read_mask_file(folder / f"{expression.id}.png", truth.shape)
-                counts = pixel_counts(torch.from_numpy(mask), truth).tolist()
-                results.append(result_of(scene.name, expression, counts))
-            advance()
-    return results

@@ -3,25 +3,27 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import torch
 
 from refseg_fast import devices
-from refseg_fast.checkpoints import Checkpoint, load_checkpoint
-from refseg_fast.data.datasets import DataConfig, open_split
+from refseg_fast.checkpoints import Checkpoint, read_description
+from refseg_fast.data.datasets import DataConfig
+from refseg_fast.data.division import Division
 from refseg_fast.data.formats.source import UnknownSplit
-from refseg_fast.data.records import Split
 from refseg_fast.errors import InputError
 from refseg_fast.files import write_atomically
-from refseg_fast.inference.logits import DEFAULT_BATCH_SIZE
-from refseg_fast.models.registry import ModelChoice
-from refseg_fast.scoring.evaluation import score_masks, score_model
-from refseg_fast.scoring.published import published
-from refseg_fast.scoring.scores import Result, summarize
+from refseg_fast.inference.segmenter import load
+from refseg_fast.models.registry import MODELS, ModelChoice
+from refseg_fast.pictures.page import write_page
+from refseg_fast.scoring.comparison import Run, new_file, page_path, section
+from refseg_fast.scoring.predictors import MaskFolder, Predictor
+from refseg_fast.scoring.samples import Samples, open_dataset
+from refseg_fast.scoring.scorer import ScoringConfig, check_predictor, checked_columns, score
+from refseg_fast.scoring.scores import Scores
 from refseg_fast.scoring.training_data import (
     is_training_file,
     lacks_splits,
@@ -29,86 +31,127 @@ from refseg_fast.scoring.training_data import (
     run_settings,
     with_training_data,
 )
-from refseg_fast.settings import Settings, from_settings, require_at_least, take_settings, user_path
+from refseg_fast.settings import Settings, from_settings, take_settings, user_path
 from refseg_fast.terminal import is_first_process, say
 from refseg_fast.text import parsers
 
-Scores = dict[str, Any]
-
-
-@dataclass(kw_only=True)
-class ScoringConfig:
-    protocol: Literal["standard", "vlt", "lscm"] = "standard"
-    precision: Literal["float32", "bfloat16", "float16"] = "float32"
-    batch_size: int = DEFAULT_BATCH_SIZE
-    workers: int | None = None
-    shuffle_sentences: bool = False
-
-    def __post_init__(self) -> None:
-        require_at_least(1, self, "", "batch_size")
-        require_at_least(0, self, "", "workers")
+Paths = str | Path | Sequence[str | Path] | None
 
 
 def evaluate(
-    checkpoint: str | Path | None = None,
+    checkpoint: Paths = None,
     *,
-    masks: str | Path | None = None,
+    masks: Paths = None,
     model: ModelChoice | None = None,
     split: str | Sequence[str] = (),
+    by: str | Sequence[str] = (),
+    made: bool = False,
     results: str | Path | None = None,
+    page: str | Path | None = None,
     device: str = "auto",
     on_scores: Callable[[Scores], None] | None = None,
     **settings: Any,
 ) -> list[Scores]:
-    """Each split's scores, as `evaluate --json` prints them. The keywords are the command's flags.
+    """Each split's scores, run by run, as `evaluate --json` prints them. The keywords are its flags.
 
-    `on_scores` gets each split's as soon as they are known, in the first process alone.
+    `on_scores` gets each of them as soon as it is known, in the first process alone.
     """
     data = from_settings(DataConfig, take_settings(DataConfig, settings))
     config = from_settings(ScoringConfig, settings)
-    if (checkpoint is None) == (masks is None):
-        raise InputError("give either a checkpoint or a folder of masks")
-    _check_options(config, has_masks=masks is not None, model=model)
-    results = None if results is None else user_path(results, "--results")
-    if results and (results.exists() or not results.parent.is_dir()):
-        raise InputError(f"--results must be a new file in a folder that exists, and {results} is not")
-    loaded, run, max_words = None, {}, None
-    if checkpoint is not None:
-        loaded = load_checkpoint(checkpoint, model)
-        run, max_words = run_settings(checkpoint), loaded.tokenizer.max_words
-    # All are opened first, so that a wrong name shows at once.
-    splits = _open_splits(data, [split] if isinstance(split, str) else list(split), loaded, run)
-    all_scores, lines = [], []
+    checkpoints, folders = _listed(checkpoint), _listed(masks)
+    results = None if results is None else new_file(results, "--results")
+    page = None if page is None else page_path(page, config.shuffle_sentences)
+    if page and results and page.resolve() == results.resolve():
+        raise InputError("--page and --results name the same file: give each its own")
     with _process_device(device) as chosen_device:
+        predictors = _predictors(checkpoints, folders, model, chosen_device)
+        for predict in predictors.values():
+            check_predictor(predict, config)
+        # The first run says what the data is, and all are scored on the same samples.
+        first = next(iter(predictors.values()))
+        loaded, run = (first.checkpoint, run_settings(checkpoints[0])) if checkpoints else (None, {})
+        splits = _open_splits(data, _listed(split), loaded, run, made)
+        _check(predictors, splits, by)
+        scored = []
         for samples in splits:
-            say(samples.report(max_words))
-            if loaded:
-                each, details = _run_model(loaded, samples, chosen_device, config)
-            else:
-                each, details = score_masks(user_path(masks, "--masks"), samples), {"masks": str(masks)}
-            scores = summarize(each, samples.name, config.protocol)
-            scores |= {"dataset": samples.dataset, "partition": samples.partition, "notes": samples.notes}
-            all_scores.append(scores | details)
-            lines += [json.dumps({"split": samples.name, **r._asdict(), "iou": r.iou}) + "\n" for r in each]
-            if on_scores and is_first_process():
-                on_scores(all_scores[-1])
-        if results and is_first_process():
-            write_atomically(results, "".join(lines))
-    return all_scores
+            say(samples.split.report(loaded.tokenizer.max_words if loaded else None))
+            runs: list[Run] = []
+            for name, predict in predictors.items():
+                scores = score(
+                    predict, samples, by=by, per_expression=True, across_processes=True, **vars(config)
+                )
+                each = scores.pop("results")
+                runs.append(
+                    Run(
+                        _short_name(name, predictors),
+                        predict,
+                        ({"run": name} if len(predictors) > 1 else {}) | scores,
+                        each,
+                    )
+                )
+                if on_scores and is_first_process():
+                    on_scores(runs[-1].scores)
+            scored.append(runs)
+    if results and is_first_process():
+        write_atomically(results, "".join(line for runs in scored for run in runs for line in _lines(run)))
+    if page and is_first_process():
+        write_page(page, list(map(section, splits, scored)))
+        say(f"Wrote {page}")
+    return [run.scores for runs in scored for run in runs]
 
 
-def _check_options(config: ScoringConfig, *, has_masks: bool, model: ModelChoice | None) -> None:
-    for_a_model = {
-        "model": model,
-        "shuffle_sentences": config.shuffle_sentences,
-        "precision": config.precision != "float32",
-    }
-    for name, is_set in for_a_model.items():
-        if has_masks and is_set:
-            raise InputError(f"--{name} does nothing to --masks, which are scored as they are: leave it out")
+def _listed(given: Any) -> list[Any]:
+    if given is None:
+        return []
+    return list(given) if isinstance(given, list | tuple) else [given]
 
 
-def _open_splits(data: DataConfig, names: list[str], loaded: Checkpoint | None, run: Settings) -> list[Split]:
+def _short_name(name: str, names: Iterable[str]) -> str:
+    """For the page, without the folders that all runs share."""
+    shared = os.path.commonpath([Path(other).absolute().parent for other in names])
+    return os.path.relpath(name, shared)
+
+
+def _lines(run: Run) -> Iterator[str]:
+    labels = {key: run.scores[key] for key in ("run", "split") if key in run.scores}
+    return (json.dumps(labels | dict(result)) + "\n" for result in run.results)
+
+
+def _predictors(
+    checkpoints: list[Any], folders: list[Any], model: ModelChoice | None, device: torch.device
+) -> dict[str, Predictor]:
+    """By the names that the user wrote."""
+    names = [str(path) for path in (*checkpoints, *folders)]
+    if not names:
+        raise InputError("give a checkpoint, or a folder of masks as --masks (see --help)")
+    if len(set(names)) < len(names):
+        raise InputError(f"{max(names, key=names.count)} is given twice: name each run once")
+    if model and not checkpoints:
+        raise InputError("--model does nothing to --masks, which are scored as they are: leave it out")
+    # A model of one's own is compared with built-in ones, which take no class.
+    own = [path for path in checkpoints if model and not _is_built_in(path)] or checkpoints
+    segmenters = [load(path, device, model=model if path in own else None) for path in checkpoints]
+    return dict(
+        zip(names, [*segmenters, *(MaskFolder(user_path(f, "--masks")) for f in folders)], strict=True)
+    )
+
+
+def _is_built_in(checkpoint: str | Path) -> bool:
+    return read_description(checkpoint)["config"].get("model") in MODELS
+
+
+def _check(predictors: dict[str, Predictor], splits: list[Samples], by: str | Sequence[str]) -> None:
+    """What is wrong with the last run or split shows before the first is scored."""
+    for samples in splits:
+        checked_columns(by, samples.split)
+        for predict in predictors.values():
+            if isinstance(predict, MaskFolder):
+                predict.require_all(samples.split)
+
+
+def _open_splits(
+    data: DataConfig, names: list[str], loaded: Checkpoint | None, run: Settings, made: bool
+) -> list[Samples]:
     """A dataset without splits is scored whole, unless the model trained on it or `train` is asked for."""
     parser, training = (loaded.tokenizer.parser, loaded.training) if loaded else (parsers.RULES, {})
     was_named = data.data is not None
@@ -118,19 +161,24 @@ def _open_splits(data: DataConfig, names: list[str], loaded: Checkpoint | None, 
     if loaded and was_named:
         has_its_name = Path(str(data.data)).name == training.get("dataset")
         is_the_run_s = is_training_file(data, loaded) if is_unsplit else has_its_name
+
+    def opened(name: str, division: Division) -> Samples:
+        options: dict[str, Any] = {"made": made, "skip_broken": data.skip_broken, "parser": parser}
+        return open_dataset(data.data, data.dataset, data.split_by, name, division=division, **options)
+
     if is_unsplit and not is_the_run_s and "train" not in names:
         if len(names) > 1:
             raise InputError(f"{data.data} has no splits, and is scored whole: leave out --split")
-        return [open_split(data, names[0] if names else "all", parser, "whole")]
+        return [opened(names[0] if names else "all", "whole")]
     division = run_division(training) if is_the_run_s else "by_content"
     if names:
-        return [open_split(data, name, parser, division) for name in names]
+        return [opened(name, division) for name in names]
     try:
-        return [open_split(data, run.get("val_split", "val"), parser, division)]
+        return [opened(run.get("val_split", "val"), division)]
     except UnknownSplit:
         if not was_named:
             raise
-        return [open_split(data, "val", parser, division)]
+        return [opened("val", division)]
 
 
 @contextlib.contextmanager
@@ -144,24 +192,3 @@ def _process_device(name: str) -> Iterator[torch.device]:
     processes = PartialState(cpu=device.type == "cpu", timeout=devices.WAIT_FOR_OTHERS)
     yield processes.device
     processes.destroy_process_group()
-
-
-def _run_model(
-    checkpoint: Checkpoint, split: Split, device: torch.device, config: ScoringConfig
-) -> tuple[list[Result], dict[str, Any]]:
-    checkpoint.model.place(device)
-    if config.workers is None:
-        config.workers = devices.default_workers(device)
-    results = score_model(checkpoint, split, **vars(config))
-    model = checkpoint.model.config
-    return results, {
-        "model": model.model,
-        "backbone": model.backbone.name,
-        "backbone_weights": model.backbone.weights,
-        "seed": checkpoint.training.get("seed"),
-        "dtype": config.precision,
-        "batch_size": config.batch_size,
-        "shuffled_sentences": config.shuffle_sentences,
-        "images_seen_in_training": split.count_among(checkpoint.training_images),
-        "published": published(checkpoint, split, config.protocol),
-    }

@@ -123,7 +123,7 @@ def test_the_python_call_gives_what_the_command_prints(trained, own_data, scored
     [
         ({"protocol": "crf"}, "protocol must be standard or vlt or lscm, not 'crf'"),
         ({"batch_size": 0}, "batch_size must be at least 1"),
-        ({"masks": "folder"}, "either a checkpoint or a folder"),
+        ({"masks": "run"}, "run is given twice"),
         ({"datset": "refcoco"}, "no setting datset"),
     ],
 )
