@@ -51,6 +51,11 @@ def is_fake(tensor: Tensor) -> bool:
     return isinstance(tensor, torch._subclasses.FakeTensor)
 
 
+def write_count(tensor: Tensor) -> int:
+    """Rises with each change in place, unless that goes through `.data`."""
+    return tensor._version
+
+
 def copy_together(targets: Sequence[Tensor], sources: Sequence[Tensor]) -> None:
     """Copies or casts dozens of tensors in each launch."""
     torch._foreach_copy_(list(targets), list(sources))

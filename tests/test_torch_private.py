@@ -34,6 +34,11 @@ def test_every_kind_of_hook_is_seen():
             assert not private.has_hooks(layer)
 
 
+def test_changes_in_place_are_counted():
+    tensor = torch.zeros(1)
+    assert private.write_count(tensor) < private.write_count(tensor.add_(1))
+
+
 def test_copies_cast():
     targets = [torch.empty(2, dtype=torch.bfloat16), torch.empty(1, dtype=torch.bfloat16)]
     private.copy_together(targets, [torch.tensor([1.0, 2.0]), torch.tensor([3.0])])

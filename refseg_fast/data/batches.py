@@ -1,12 +1,13 @@
-"""From a plan's micro-batches to tensors. Each image and mask is decoded and resized once per batch."""
+"""From a plan's micro-batches to tensors. An image whose features are cached is not decoded."""
 
 import contextlib
 import pickle
 import shutil
 import signal
 import traceback
-from collections.abc import Generator, Iterable, Iterator
-from dataclasses import dataclass
+import zlib
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -15,15 +16,18 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from refseg_fast.data.images import Placement, place, square_image, square_mask
+from refseg_fast.data.feature_store import FeatureStore
+from refseg_fast.data.images import Placement, square_mask
 from refseg_fast.data.records import Expression, Scene, Split
-from refseg_fast.data.sampling import MicroBatch
+from refseg_fast.data.sampling import Group, MicroBatch
+from refseg_fast.data.views import Frame, View, as_batch, fixed_view, random_view
 from refseg_fast.errors import InputError
 from refseg_fast.text.mirroring import can_be_mirrored, mirrored, mirrored_word
 from refseg_fast.text.parsers import Sentence
 from refseg_fast.text.tokenizer import Expressions, Tokenizer
 
-SMALLEST_ZOOM = 0.75
+# Compressed, each takes a few kilobytes.
+MOST_KEPT_MASKS = 10_000
 SHARED_MEMORY = Path("/dev/shm")
 # Each worker has two batches ready and one in the making, and other processes have workers too.
 SHARED_BYTES_PER_WORKER = 256 << 20
@@ -31,13 +35,15 @@ SHARED_BYTES_PER_WORKER = 256 << 20
 
 class TrainingBatch(NamedTuple):
     images: Tensor
-    """uint8 `[I,3,S,S]`."""
+    """uint8 `[I,3,S,S]`, or empty if there are `frames`."""
     expressions: Expressions
     masks: Tensor
     """uint8 `[E,S,S]`, from 0 to 255: how much of each pixel is the object, and is not ignored."""
     weight: float
     ignored: Tensor | None = None
     """Like `masks`: how much of each pixel is ignored. None if nothing is."""
+    frames: Sequence[Frame] = ()
+    """With a feature cache, these stand for the images."""
 
 
 class Sample(NamedTuple):
@@ -53,6 +59,7 @@ class ScoringBatch(NamedTuple):
     images: Tensor
     expressions: Expressions
     samples: list[Sample]
+    frames: Sequence[Frame] = ()
 
 
 class SquareTruth(NamedTuple):
@@ -62,10 +69,10 @@ class SquareTruth(NamedTuple):
     ignored: Tensor | None
 
 
-def square_truth(scene: Scene, object: int, placement: Placement, mirror: bool = False) -> SquareTruth:
+def square_truth(scene: Scene, object: int, view: View, side: int) -> SquareTruth:
     def on_square(pixels: np.ndarray) -> Tensor:
-        square = square_mask(pixels, placement)
-        return square.flip(1) if mirror else square
+        square = square_mask(pixels, view.placement(pixels.shape, side))
+        return square.flip(1) if view.mirror else square
 
     mask, ignored = scene.mask(object), scene.ignore(object)
     if ignored is None:
@@ -79,18 +86,39 @@ def stacked_ignored(truths: list[SquareTruth], always: bool) -> Tensor | None:
     return torch.stack([torch.zeros_like(mask) if ignored is None else ignored for mask, ignored in truths])
 
 
+class CachedViews(NamedTuple):
+    """Where one encoder's features are kept."""
+
+    store: FeatureStore
+    encoder: str
+    """A digest of all that decides them, the view aside."""
+
+    def name(self, split: Split, image: int, view: View) -> str:
+        return f"{self.encoder}-{view.name(split, image)}"
+
+
 @dataclass
 class _Batches(Dataset[Any]):
     split: Split
     tokenizer: Tokenizer
     image_size: int
+    cached: CachedViews | None = field(default=None, kw_only=True)
 
-    def _inputs(
-        self, planned: MicroBatch, squares: list[Tensor], sentences: list[Sentence], full_width: bool = False
-    ) -> tuple[Tensor, Expressions]:
+    def _images(self, planned: MicroBatch, shown: list[tuple[Scene, View]]) -> tuple[Tensor, list[Frame]]:
+        if self.cached is None:
+            return as_batch([view.square(scene.image(), self.image_size) for scene, view in shown]), []
+        frames = []
+        for group, (scene, view) in zip(planned.groups, shown, strict=True):
+            name = self.cached.name(self.split, group.image, view)
+            frame = Frame(scene, view, self.image_size, int(self.split.image_keys[group.image]), name)
+            frames.append(frame if name in self.cached.store else frame.decoded())
+        return torch.empty(0), frames
+
+    def _expressions(
+        self, planned: MicroBatch, sentences: list[Sentence], full_width: bool = False
+    ) -> Expressions:
         image_index = [number for number, group in enumerate(planned.groups) for _ in group.expressions]
-        tokens = self.tokenizer.encode(sentences, full_width=full_width)
-        return torch.stack(squares).permute(0, 3, 1, 2), tokens.on_images(image_index)
+        return self.tokenizer.encode(sentences, full_width=full_width).on_images(image_index)
 
 
 @dataclass
@@ -98,33 +126,51 @@ class TrainingBatches(_Batches):
     augment: bool = False
     full_width: bool = False
     """Pads every batch to the word limit, so that a compiler or a CUDA graph sees one length."""
+    views: int | None = None
+    """Augmentation takes turns with this many views of each image. With None, each is new."""
+    _kept: dict[tuple[int, int, View], bytes] = field(default_factory=dict, init=False, repr=False)
 
     def __getitem__(self, planned: MicroBatch) -> TrainingBatch:
-        squares, sentences, truths = [], [], []
+        shown, sentences, truths = [], [], []
         for group in planned.groups:
             scene = self.split.scene(group.image)
-            image, chosen = scene.image(), [scene.expressions[position] for position in group.expressions]
-            placement, mirror = place(image.shape[:2], self.image_size), False
-            if self.augment:
-                zoom, down, across, coin = np.random.default_rng(group.seed).random(4)
-                placement = place(
-                    image.shape[:2], self.image_size, 1 - zoom * (1 - SMALLEST_ZOOM), (down, across)
-                )
-                mirror = coin < 0.5 and self._can_mirror([e.sentence for e in scene.expressions])
-            square = square_image(image, placement)
+            view, chosen = self._view(group, scene), [scene.expressions[at] for at in group.expressions]
             objects = {
-                number: square_truth(scene, number, placement, mirror)
-                for number in {e.object for e in chosen}
+                number: self._truth(scene, group.image, number, view) for number in {e.object for e in chosen}
             }
-            squares.append(square.flip(1) if mirror else square)
+            shown.append((scene, view))
             truths += [objects[e.object] for e in chosen]
-            sentences += [mirrored(e.sentence) if mirror else e.sentence for e in chosen]
+            sentences += [mirrored(e.sentence) if view.mirror else e.sentence for e in chosen]
+        images, frames = self._images(planned, shown)
         return TrainingBatch(
-            *self._inputs(planned, squares, sentences, self.full_width),
+            images,
+            self._expressions(planned, sentences, self.full_width),
             torch.stack([truth.mask for truth in truths]),
             planned.weight,
             stacked_ignored(truths, always=self.full_width and self.split.ignores_pixels),
+            frames,
         )
+
+    def _view(self, group: Group, scene: Scene) -> View:
+        if not self.augment:
+            return View()
+        if self.views is None:
+            view = random_view(group.seed)
+        else:
+            view = fixed_view(self.split, group.image, group.turn % self.views)
+        return view._replace(mirror=view.mirror and self._can_mirror([e.sentence for e in scene.expressions]))
+
+    def _truth(self, scene: Scene, image: int, object: int, view: View) -> SquareTruth:
+        """Beside cached features, decoding and resizing the masks would take a tenth of a small step."""
+        if kept := self._kept.get((image, object, view)):
+            planes = torch.frombuffer(bytearray(zlib.decompress(kept)), dtype=torch.uint8)
+            mask, *ignored = planes.view(-1, self.image_size, self.image_size)
+            return SquareTruth(mask, ignored[0] if ignored else None)
+        truth = square_truth(scene, object, view, self.image_size)
+        if self.cached and len(self._kept) < MOST_KEPT_MASKS:
+            planes = torch.stack([plane for plane in truth if plane is not None])
+            self._kept[image, object, view] = zlib.compress(planes.numpy().data, 1)
+        return truth
 
     def _can_mirror(self, sentences: list[Sentence]) -> bool:
         # A run of 0.1.0 lacks the words that only mirroring makes, and must not train the unknown word.
@@ -140,16 +186,18 @@ class ScoringBatches(_Batches):
     """A control: each mask is asked for with a sentence drawn from anywhere in the split."""
 
     def __getitem__(self, planned: MicroBatch) -> ScoringBatch:
-        squares, sentences, samples = [], [], []
+        shown, sentences, samples = [], [], []
         for group in planned.groups:
             scene = self.split.scene(group.image)
-            image, chosen = scene.image(), [scene.expressions[position] for position in group.expressions]
-            placement = place(image.shape[:2], self.image_size)
-            squares.append(square_image(image, placement))
+            chosen = [scene.expressions[position] for position in group.expressions]
+            # A mask has its image's size, and is quicker to decode.
+            placement = View().placement(scene.mask(chosen[0].object).shape, self.image_size)
+            shown.append((scene, View()))
             samples += [Sample(scene, e, placement) for e in chosen]
             rng = np.random.default_rng(group.image)
             sentences += [self._any_sentence(rng) if self.shuffle_sentences else e.sentence for e in chosen]
-        return ScoringBatch(*self._inputs(planned, squares, sentences), samples)
+        images, frames = self._images(planned, shown)
+        return ScoringBatch(images, self._expressions(planned, sentences), samples, frames)
 
     def _any_sentence(self, rng: np.random.Generator) -> Sentence:
         expressions = self.split.scene(int(rng.integers(self.split.image_count))).expressions

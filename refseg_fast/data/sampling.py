@@ -17,6 +17,8 @@ class Group(NamedTuple):
     """Positions in the image's scene."""
     seed: tuple[int, ...] = ()
     """For its augmentation."""
+    turn: int = 0
+    """Rises by one with each epoch, for augmentation that takes turns with a few views."""
 
 
 class MicroBatch(NamedTuple):
@@ -73,10 +75,12 @@ class TrainingPlan:
                 # A process with nothing left must still take part in the backward pass.
                 rows, weight = (part, world / len(batch)) if len(part) else (batch[:1], 0.0)
                 runs = np.split(rows, np.flatnonzero(np.diff(rows[:, 0])) + 1)
-                groups = [
-                    Group(int(run[0, 1]), run[:, 2].tolist(), (self.seed, epoch, int(run[0, 0])))
-                    for run in runs
-                ]
+                groups = []
+                for run in runs:
+                    group, image = run[0, :2].tolist()
+                    # With the image's number in its turn, a batch holds views of every kind.
+                    turn = self.seed + epoch + image
+                    groups.append(Group(image, run[:, 2].tolist(), (self.seed, epoch, group), turn))
                 yield MicroBatch(groups, weight)
 
 

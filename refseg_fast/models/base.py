@@ -56,21 +56,33 @@ class SegmentationModel(nn.Module):
         self.config = config
 
     def forward(
-        self, images: Tensor, tokens: Tensor, parents: Tensor, image_index: Tensor, stride: int = 1
+        self,
+        images: Tensor | FeaturePyramid,
+        tokens: Tensor,
+        parents: Tensor,
+        image_index: Tensor,
+        stride: int = 1,
     ) -> Tensor:
         """From `images [I,3,S,S]`, RGB from 0 to 255, and `Expressions` to logits `[E,K,S,S]`.
 
         The mask is the first of the K maps. The others are the auxiliary heads', in training mode only.
-        With a `stride`, they are that many times smaller.
+        With a `stride`, they are that many times smaller. In place of the images, the feature cache gives
+        the backbone's features as they are before its dropout.
         """
         logits = self.coarse_logits(images, Expressions(tokens, parents, image_index))
         maps = logits.mask if logits.auxiliary is None else torch.cat([logits.mask, logits.auxiliary], 1)
         return upsample_logits(maps, self.config.image_size // stride)
 
-    def coarse_logits(self, images: Tensor, expressions: Expressions, explain: bool = False) -> Logits:
+    def coarse_logits(
+        self, images: Tensor | FeaturePyramid, expressions: Expressions, explain: bool = False
+    ) -> Logits:
         """The encoders and both stages."""
-        with cast_together(self, images):
-            features = self.image_stage(self.backbone(images))
+        with cast_together(self, expressions.tokens):
+            if isinstance(images, FeaturePyramid):
+                pyramid = FeaturePyramid(tuple(self.backbone.dropout(level) for level in images.levels))
+            else:
+                pyramid = self.backbone(images)
+            features = self.image_stage(pyramid)
             return self.expression_stage(features, self.text(expressions.tokens), expressions, explain)
 
     def image_stage(self, pyramid: FeaturePyramid) -> Any:

@@ -32,6 +32,7 @@ SHARED_PRESETS: dict[str, Settings] = {
             "dice": 2.0,
             "clip_norm": 1.0,
             "augment": True,
+            "views": 4,
         },
     },
 }

@@ -30,6 +30,7 @@ FREE_ON_RESUME = (
     "workers",
     "compile",
     "save_minutes",
+    "feature_cache_gb",
 )
 
 
@@ -53,6 +54,8 @@ class RunConfig:
         workers: Loading processes. By default, as suits the device.
         compile: Compiles the model, with CUDA graphs on a GPU. The first steps take minutes.
         save_minutes: The longest time between two saves of the state.
+        feature_cache_gb: The most disk space for a frozen backbone's features; 0 turns their cache off.
+            By default 20 for photos on a CPU, and else 0.
     """
 
     preset: str = "tiny"
@@ -70,10 +73,11 @@ class RunConfig:
     workers: int | None = None
     compile: bool = False
     save_minutes: float = 10.0
+    feature_cache_gb: float | None = None
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "", "epochs", "max_steps", "accumulate")
-        require_at_least(0, self, "", "seed", "workers")
+        require_at_least(0, self, "", "seed", "workers", "feature_cache_gb")
         require_at_most(2**64 - 1, self, "", "seed")
         self.out = self.out and str(user_path(self.out, "out"))
         if not self.save_minutes >= 0:

@@ -28,6 +28,8 @@ class Recipe:
         level_weight: The weight of each auxiliary head (LSCM's per-level ones). The mask has the rest.
         clip_norm: The gradient's largest norm.
         augment: Random zoom and shift, and mirroring with "left" and "right" exchanged.
+        views: Augmentation takes turns with this many views of each image, so that their features can be
+            cached. With null, every view is new.
         validations: How many, evenly spaced over the schedule.
     """
 
@@ -47,11 +49,12 @@ class Recipe:
     level_weight: float = 0.1
     clip_norm: float | None = None
     augment: bool = False
+    views: int | None = None
     validations: int = 5
 
     def __post_init__(self) -> None:
         require_at_least(
-            1, self, "recipe.", "batch_size", "expressions_per_image", "validations", "loss_stride"
+            1, self, "recipe.", "batch_size", "expressions_per_image", "validations", "loss_stride", "views"
         )
         require_at_least(0, self, "recipe.", *vars(self))
 

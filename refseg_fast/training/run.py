@@ -100,7 +100,7 @@ def _train(
         # Another run may have come and gone while this one prepared.
         created.check_free()
     folder = resumed or broadcast_object_list([created])[0]
-    trainer = Trainer(config, accelerator, checkpoint, train_split, val_split, folder)
+    trainer = Trainer(config, accelerator, checkpoint, train_split, val_split, folder, precision)
     trained = sum(parameter.numel() for parameter in checkpoint.model.parameters() if parameter.requires_grad)
     say(f"Model     {config.model.model}, {run.preset} preset, {trained / 1e6:.2f}M trained parameters")
     passes = f" in {trainer.passes} passes" if trainer.passes > 1 else ""

@@ -9,8 +9,10 @@ from accelerate import Accelerator
 from torch import Tensor, nn
 
 from refseg_fast.data.batches import TrainingBatch
+from refseg_fast.encoders import FeaturePyramid
 from refseg_fast.graphs import Replayed, wants_graphs
 from refseg_fast.training.config import TrainConfig
+from refseg_fast.training.feature_cache import FeatureCache
 from refseg_fast.training.objective import summed_loss
 
 
@@ -24,7 +26,9 @@ class TrainingStep:
         model: nn.Module,
         optimizer: torch.optim.Optimizer,
         passes: int,
+        features: FeatureCache | None = None,
     ) -> None:
+        self.features = features
         self.recipe, self.seed, self.passes = config.recipe, config.run.seed, passes
         self.accelerator, self.device, self.compiled = accelerator, accelerator.device, config.run.compile
         self.model, self.optimizer = accelerator.prepare(model, optimizer)
@@ -50,20 +54,28 @@ class TrainingStep:
         for group in self.optimizer.param_groups:
             group["lr"] = rate
         own = [next(batches) for _ in range(self.passes)]
-        tensors = [tensor for batch in own for tensor in _tensors(batch)]
+        tensors = [tensor for batch in own for tensor in self._tensors(batch)]
         optimize = self.replayed or self._optimize
         return optimize(torch.tensor([batch.weight for batch in own]), *tensors)
+
+    def _tensors(self, batch: TrainingBatch) -> tuple[Tensor, ...]:
+        # A graph takes tensors alone, and is chosen by their shapes.
+        ignored = batch.masks[:0] if batch.ignored is None else batch.ignored
+        images = self.features(batch.frames) if self.features else batch.images
+        levels = images.levels if isinstance(images, FeaturePyramid) else (images,)
+        return batch.masks, ignored, *batch.expressions, *levels
 
     def _optimize(self, weights: Tensor, *tensors: Tensor) -> Tensor:
         recipe, accelerator, each = self.recipe, self.accelerator, len(tensors) // self.passes
         self.optimizer.zero_grad()
         total = torch.zeros((), device=self.device)
         for number, weight in enumerate(weights.to(self.device, non_blocking=True)):
-            masks, ignored, *inputs = (
+            masks, ignored, tokens, parents, image_index, *levels = (
                 t.to(self.device, non_blocking=True) for t in tensors[number * each :][:each]
             )
+            images = FeaturePyramid(tuple(levels)) if levels[0].is_floating_point() else levels[0]
             with accelerator.no_sync(self.model) if number + 1 < self.passes else contextlib.nullcontext():
-                logits = self.model(*inputs, recipe.loss_stride)
+                logits = self.model(images, tokens, parents, image_index, recipe.loss_stride)
                 loss = summed_loss(logits, masks, recipe, ignored if len(ignored) else None) * weight
                 accelerator.backward(loss)
             total += loss.detach()
@@ -74,9 +86,3 @@ class TrainingStep:
             group["capturable"] = self.device.type == "cuda" and torch.cuda.is_current_stream_capturing()
         self.optimizer.step()
         return total
-
-
-def _tensors(batch: TrainingBatch) -> tuple[Tensor, ...]:
-    # A graph takes tensors alone, and is chosen by their shapes.
-    ignored = batch.masks[:0] if batch.ignored is None else batch.ignored
-    return batch.masks, ignored, batch.images, *batch.expressions

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from refseg_fast import devices
 from refseg_fast.checkpoints import Checkpoint, load_checkpoint
-from refseg_fast.data.batches import TrainingBatches, loading
+from refseg_fast.data.batches import ScoringBatches, TrainingBatches, loading
 from refseg_fast.data.fingerprints import content_key
 from refseg_fast.data.records import Split
 from refseg_fast.data.sampling import TrainingPlan
@@ -25,6 +25,7 @@ from refseg_fast.scoring.scores import describe, summarize
 from refseg_fast.terminal import progress, say
 from refseg_fast.training.config import TrainConfig
 from refseg_fast.training.curves import Curves
+from refseg_fast.training.feature_cache import open_feature_caches
 from refseg_fast.training.objective import build_optimizer
 from refseg_fast.training.run_folder import RunFolder
 from refseg_fast.training.step import TrainingStep
@@ -44,6 +45,7 @@ class Trainer:
         train: Split,
         val: Split,
         folder: RunFolder,
+        precision: str,
     ) -> None:
         self.config, self.accelerator, self.checkpoint = config, accelerator, checkpoint
         self.val, self.folder, self.device = val, folder, accelerator.device
@@ -69,7 +71,8 @@ class Trainer:
         if config.run.resume:
             self._restore(optimizer, train)
         checkpoint.training |= {"fingerprint": train.fingerprint, "val_split": val.name}
-        self.take_step = TrainingStep(config, accelerator, model, optimizer, self.passes)
+        self.features, self.val_features = open_feature_caches(config, model, precision, train, val)
+        self.take_step = TrainingStep(config, accelerator, model, optimizer, self.passes, self.features)
         self.saved_step = self.step
 
     def run(self) -> int:
@@ -85,6 +88,8 @@ class Trainer:
             config.model.image_size,
             config.recipe.augment,
             self.take_step.needs_full_width,
+            config.recipe.views,
+            cached=self.features.views if self.features else None,
         )
         with (
             _catching_stop_signals() as signals,
@@ -171,7 +176,13 @@ class Trainer:
             self.folder.save_best(best, scores, self.val.fingerprint)
 
     def _score(self, checkpoint: Checkpoint) -> dict[str, Any]:
-        return summarize(score_model(checkpoint, self.val, workers=self.workers), self.val.name, "standard")
+        options: dict[str, Any] = {}
+        if (features := self.val_features) and checkpoint is self.checkpoint:
+            size = self.config.model.image_size
+            batches = ScoringBatches(self.val, checkpoint.tokenizer, size, cached=features.views)
+            options = {"batches": batches, "logits_of": features.coarse_logits}
+        results = score_model(checkpoint, self.val, workers=self.workers, **options)
+        return summarize(results, self.val.name, "standard")
 
     def _save(self) -> None:
         self._check_weights()

@@ -14,6 +14,12 @@ def unused_settings(config: TrainConfig) -> dict[str, str]:
         unused["text.common_words"] = "with text.vectors random"
     if config.recipe.weight_decay == 0:
         unused["recipe.decay_linear"] = "with recipe.weight_decay 0"
+    if not config.recipe.augment:
+        unused["recipe.views"] = "with recipe.augment false"
+    if config.run.feature_cache_gb and not config.model.backbone.frozen:
+        unused["feature_cache_gb"] = "with backbone.frozen false"
+    if config.run.feature_cache_gb and config.recipe.augment and config.recipe.views is None:
+        unused["feature_cache_gb"] = "with recipe.views null, as no view comes twice"
     if config.run.init:
         for key in ("backbone.name", "backbone.weights", "text.common_words"):
             unused[key] = "with --init, whose checkpoint brings the weights and the words"
