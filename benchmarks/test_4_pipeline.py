@@ -1,12 +1,15 @@
-"""What surrounds the model: loading, and prediction from a file to masks."""
+"""What surrounds the model: loading, cached epochs, and prediction from a file to masks."""
+
+import functools
 
 import pytest
 import torch
 from PIL import Image
 
 from benchmarks import measure
-from benchmarks.peers import eager_peer
+from benchmarks.peers import compiled_peer, eager_peer
 from benchmarks.photos import photo
+from refseg_fast import devices
 from refseg_fast.data.batches import TrainingBatches
 from refseg_fast.data.image_files import read_image
 from refseg_fast.data.images import place, square_image
@@ -16,8 +19,9 @@ from refseg_fast.models import build_model, model_preset
 from refseg_fast.text import parsers
 from refseg_fast.text.tokenizer import Tokenizer
 from refseg_fast.text.vocabulary import WordVocabulary
+from refseg_fast.training.objective import build_optimizer, summed_loss
 
-SECTION = "Loading and prediction"
+SECTION = "Loading, cached epochs and prediction"
 
 
 @pytest.fixture
@@ -65,6 +69,64 @@ def test_loading(compare, tmp_path, monkeypatch, one_thread, per_image):
         target=3 if per_image == 7 else None,
         headline=per_image == 7 and work,
     )
+
+
+@pytest.mark.skipif(measure.DEVICE.type == "cuda", reason="by default a GPU has no feature cache")
+@pytest.mark.parametrize("dtype", [measure.MAIN_DTYPE, measure.OTHER_DTYPE], ids=measure.dtype_name)
+def test_later_epoch(compare, request, tmp_path, monkeypatch, dtype):
+    """From files to updated weights: two of a step's 16 passes, each of 8 expressions on 8 images."""
+    pytest.importorskip("timm")
+    from benchmarks.standin import PlainDataset, write_generated
+    from refseg_fast.data.datasets import DataConfig, open_split
+    from refseg_fast.training.feature_cache import open_feature_caches
+    from refseg_fast.training.resolve import resolve_config
+
+    monkeypatch.setenv("REFSEG_FAST_CACHE", str(tmp_path / "cache"))
+    passes, images, precision = 2, 8, measure.dtype_name(dtype)
+    data = str(write_generated(tmp_path, passes * images))
+    config = resolve_config({"model": "vlt", "preset": "paper", "data": data})
+    split, side = open_split(DataConfig(data=data), "train", parsers.RULES), config.model.image_size
+    tokenizer = Tokenizer(parsers.RULES, WordVocabulary(split.words), config.model.text.max_words)
+    torch.manual_seed(0)
+    model = build_model(config.model, len(tokenizer.vocabulary)).to(memory_format=torch.channels_last).train()
+    optimizer = build_optimizer(model, config.recipe)
+    for group in optimizer.param_groups:
+        group["lr"] = 0  # The whole update is computed, and every side keeps the same weights.
+    features, _ = open_feature_caches(config, model, precision, split, split)
+    batches = TrainingBatches(split, tokenizer, side, cached=features.views)
+    plain = PlainDataset(tmp_path, tokenizer.vocabulary, side)
+
+    def cached_pass(numbers):
+        batch = batches[MicroBatch([Group(image, [0]) for image in numbers])]
+        return (features(batch.frames), *batch.expressions), batch.masks
+
+    def plain_pass(numbers):
+        pictures, masks, tokens = torch.utils.data.default_collate([plain[7 * image] for image in numbers])
+        return (pictures.permute(0, 3, 1, 2), tokens[:, tokens.any(0)]), masks
+
+    def step(form, load):
+        optimizer.zero_grad()
+        for first in range(0, passes * images, images):
+            inputs, masks = load(range(first, first + images))
+            with devices.autocast(measure.DEVICE, precision):
+                logits = form(*inputs)
+            loss = summed_loss(logits, masks, config.recipe)
+            loss.backward()
+        optimizer.step()
+        return loss.detach()
+
+    forms = {"ours": (model, cached_pass), "eager": (eager_peer(model), plain_pass)}
+    if request.config.getoption("--compiled-models"):
+        forms["compiled"] = (compiled_peer(model), plain_pass)
+    sides = {name: functools.partial(step, *form) for name, form in forms.items()}
+    first_epoch = sides["ours"]()
+    assert len(list(features.views.store.folder.glob("*.features"))) == passes * images
+    for run in sides.values():
+        # The sides' dropout differs, so their losses agree only roughly.
+        measure.assert_agree([run()], [first_epoch], torch.bfloat16)
+    work = f"VLT paper, a later epoch, cached, {precision}"
+    is_main = dtype == measure.MAIN_DTYPE
+    compare(SECTION, f"{work}, E={passes * images}", sides, rounds=3, target=4, headline=is_main and work)
 
 
 @pytest.mark.parametrize("phrases", [7, 1])

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
+from rich import filesize
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
@@ -143,24 +144,28 @@ def open_feature_caches(
     if not for_training.depends_on_image_alone:
         say("Cache     none, as this backbone's features do not depend on the image alone")
         return None, None
+    _make_room(for_training, train, view_count, for_validation, val)
+    return for_training, for_validation
 
+
+def _make_room(
+    for_training: FeatureCache, train: Split, view_count: int, for_validation: FeatureCache, val: Split
+) -> None:
     wanted = {for_validation.views.name(val, image, View()) for image in range(val.image_count)}
     for image, number in itertools.product(range(train.image_count), range(view_count)):
         # Which images can be mirrored is not known until they are read.
         view = fixed_view(train, image, number)
         wanted |= {for_training.views.name(train, image, v) for v in {view, view._replace(mirror=False)}}
+    store = for_training.views.store
     room = store.prune(wanted)
     needed = train.image_count * view_count * for_training.bytes_per_view
     needed += val.image_count * for_validation.bytes_per_view
-    remedy = "raise --feature_cache_gb" if room == store.budget else "free some of that disk"
-    fit = (
-        f"within {gigabytes:g} GB"
-        if needed <= room
-        else f"of which {room / needed:.0%} fit: {remedy} for more"
-    )
+    fit = f"within a budget of {filesize.decimal(store.budget)}"
+    if needed > room:
+        remedy = "raise --feature_cache_gb" if room == store.budget else "free some of that disk"
+        fit = f"of which {100 * room // needed}% fit: {remedy} for more speed"
     if store.is_writable:
-        say(f"Cache     {store.folder}: {needed / 1e9:,.{2 if needed > 1e7 else 4}f} GB of backbone features, {fit}")
-    return for_training, for_validation
+        say(f"Cache     {store.folder}: {filesize.decimal(needed)} of backbone features, {fit}")
 
 
 def _only_its_backbone_sees_images(model: SegmentationModel) -> bool:

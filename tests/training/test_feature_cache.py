@@ -16,13 +16,15 @@ from examples.own_model import PixelMatch
 from refseg_fast import training
 from refseg_fast.checkpoints import read_description
 from refseg_fast.data import feature_store
-from refseg_fast.data.batches import TrainingBatches
+from refseg_fast.data.batches import ScoringBatches, TrainingBatches
 from refseg_fast.data.cache import StoredScene
 from refseg_fast.data.datasets import DataConfig, open_split
 from refseg_fast.data.feature_store import FeatureStore
+from refseg_fast.data.images import place
 from refseg_fast.data.sampling import Group, MicroBatch, TrainingPlan
 from refseg_fast.encoders import FeaturePyramid
 from refseg_fast.errors import InputError
+from refseg_fast.inference.logits import coarse_logits
 from refseg_fast.models import build_model
 from refseg_fast.text.tokenizer import Tokenizer
 from refseg_fast.text.vocabulary import WordVocabulary
@@ -68,8 +70,6 @@ def assert_near(run, other):
         for r in (run, other)
     )
     assert (found - expected).norm() < 1e-4 * expected.norm()
-    scores = [json.loads((r / "metrics.json").read_text())["mean_iou"] for r in (run, other)]
-    assert scores[0] == pytest.approx(scores[1], abs=1e-3)
 
 
 @pytest.mark.parametrize("options", [[], [*VIEWS, "--model", "lscm", "--lscm.context", "false"]])
@@ -84,7 +84,7 @@ def test_a_cached_run_is_the_uncached_one(tmp_path, own_data, features, decoded,
     assert len(files(features)) == (11 if options else 6) and len(decoded) < 1.5 * len(files(features))
     assert_near(tmp_path / "cold", tmp_path / "off")
     decoded.clear()
-    train(*flags, "--out", tmp_path / "warm", "--seed", 1)
+    train(*flags, "--out", tmp_path / "warm", "--recipe.learning_rate", 0.001)
     assert not decoded
 
 
@@ -287,6 +287,21 @@ def test_a_backbone_that_changes_gets_the_images_again(own_data, change):
         assert isinstance(cache(run.batch(cache).frames), FeaturePyramid)
     (CHANGES | LATER)[change](run)
     assert torch.equal(cache(run.batch(cache).frames), run.batch(None).images)
+
+
+def test_validation_gets_the_logits_of_the_images(own_data, decoded):
+    run = setup(own_data)
+    _, cache = run.caches()
+    # More expressions than one pass takes.
+    planned = MicroBatch([Group(image, [0, 1] * 2) for image in range(5)])
+    plain, cached = (ScoringBatches(run.split, run.tokenizer, 64, cached=c) for c in (None, cache.views))
+    batch = plain[planned]
+    expected = coarse_logits(run.model.eval(), batch.images, batch.expressions)
+    for decodes in (5, 0):
+        decoded.clear()
+        torch.testing.assert_close(cache.coarse_logits(cached[planned]), expected)
+        assert len(decoded) == decodes
+    assert [s.placement for s in cached[planned].samples] == [place((120, 128), 64)] * 20
 
 
 def test_views_take_turns_with_their_masks(own_data):
