@@ -20,6 +20,7 @@ from refseg_fast.terminal import say
 
 SUFFIX = ".features"
 CHECKSUM_BYTES = 4
+DEFAULT_BUDGET = 20 * 10**9
 KEPT_SECONDS = 30 * 24 * 3600
 # For checkpoints, which may share the disk.
 RESERVED_BYTES = 5 * 10**9
@@ -38,8 +39,9 @@ class FeatureStore:
     files: an epoch reads them all in turn, so each would be gone before its next use.
     """
 
-    def __init__(self, folder: Path, budget: int) -> None:
-        self.folder, self.budget, self.is_writable = folder, budget, True
+    def __init__(self, folder: Path, budget: int | None = None) -> None:
+        self.folder, self.is_writable, self._has_own_budget = folder, True, budget is not None
+        self.budget = DEFAULT_BUDGET if budget is None else budget
         # The files' total size, which saves each writer a pass over the folder.
         self._ledger = folder / "bytes"
         self._spare: list[Path] = []
@@ -85,6 +87,9 @@ class FeatureStore:
             with self._locked():
                 files = self._files()
                 used = sum(state.st_size for state in files.values())
+                if not self._has_own_budget:
+                    # A run that names no budget must not undo the hours of one that named a larger one.
+                    self.budget = max(self.budget, used)
                 room, oldest = self._room(used), time.time() - KEPT_SECONDS
                 self._spare = []
                 for file in sorted(files, key=lambda file: (file.stem in wanted, files[file].st_mtime)):

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import PIL
 import torch
 from torch import Tensor
 
@@ -32,7 +33,8 @@ class View(NamedTuple):
 
     def name(self, split: Split, image: int) -> str:
         """The same in every dataset that has this image. The pixel key tells which way up it is read."""
-        return digest([[VIEWS_VERSION, int(split.image_keys[image]), int(split.pixel_keys[image]), self]])
+        keys = int(split.image_keys[image]), int(split.pixel_keys[image])
+        return digest([[VIEWS_VERSION, PIL.__version__, *keys, self]])
 
 
 def random_view(seed: Sequence[int]) -> View:

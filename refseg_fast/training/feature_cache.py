@@ -24,7 +24,6 @@ from refseg_fast.nn.layers import is_plain
 from refseg_fast.terminal import say
 from refseg_fast.training.config import TrainConfig
 
-DEFAULT_GB = 20
 # A CPU encodes this many images at a time, if that gives the numbers that each gets alone.
 CPU_BATCH = 4
 
@@ -130,15 +129,14 @@ def open_feature_caches(
     """For training, and for validation, which is in float32."""
     recipe, gigabytes = config.recipe, config.run.feature_cache_gb
     view_count = recipe.views if recipe.augment else 1
-    if gigabytes is None:
-        # For a GPU, the host would read and send more bytes than the image's, to save little work.
-        gigabytes = DEFAULT_GB if config.data.data and model.device.type == "cpu" else 0
-    if not gigabytes or not view_count or not config.model.backbone.frozen:
+    # For a GPU, the host would read and send more bytes than the image's, to save little work.
+    pays = config.data.data is not None and model.device.type == "cpu"
+    if not (pays if gigabytes is None else gigabytes) or not view_count or not config.model.backbone.frozen:
         return None, None
     if not (_only_its_backbone_sees_images(model) and _has_fixed_backbone(model)):
         say("Cache     none, as this model changes its backbone, hooks it, or reads the images itself")
         return None, None
-    store = FeatureStore(features_folder(), round(gigabytes * 1e9))
+    store = FeatureStore(features_folder(), None if gigabytes is None else round(gigabytes * 1e9))
     for_training = FeatureCache(model, store, precision)
     for_validation = for_training if precision == "float32" else FeatureCache(model, store, "float32")
     if not for_training.depends_on_image_alone:

@@ -89,6 +89,15 @@ def test_pruning_follows_a_smaller_budget_and_age_and_spares_other_files(tmp_pat
     assert kept(tmp_path) == "a" and (tmp_path / "notes.txt").exists()
 
 
+def test_a_run_without_a_budget_neither_shrinks_nor_grows_a_larger_cache(tmp_path, monkeypatch):
+    monkeypatch.setattr(feature_store, "DEFAULT_BUDGET", 2 * SIZE)
+    filled(tmp_path, None, "abcd")
+    assert kept(tmp_path) == "ab"
+    filled(tmp_path, 4 * SIZE, "abcd")
+    filled(tmp_path, None, "x")
+    assert len(kept(tmp_path)) == 4 and "x" in kept(tmp_path)
+
+
 def test_it_takes_no_more_of_a_disk_than_it_leaves(tmp_path, monkeypatch):
     def usage(_):
         return types.SimpleNamespace(free=(7 - len(kept(tmp_path))) * SIZE)

@@ -289,6 +289,15 @@ def test_a_backbone_that_changes_gets_the_images_again(own_data, change):
     assert torch.equal(cache(run.batch(cache).frames), run.batch(None).images)
 
 
+def test_a_cached_model_can_be_compiled(own_data):
+    run = setup(own_data)
+    cache, _ = run.caches()
+    cached, plain = run.batch(cache, [0, 1]), run.batch(None, [0, 1])
+    compiled = torch.compile(run.model.eval(), backend="eager", dynamic=True)
+    found = compiled(cache(cached.frames), *cached.expressions)
+    torch.testing.assert_close(found, run.model(plain.images, *plain.expressions))
+
+
 def test_validation_gets_the_logits_of_the_images(own_data, decoded):
     run = setup(own_data)
     _, cache = run.caches()
