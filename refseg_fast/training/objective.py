@@ -6,10 +6,6 @@ from torch import Tensor, nn
 
 from refseg_fast.training.recipe import Recipe
 
-# Dice's smoothing is one pixel. With no target, that leaves a false object almost no gradient, and the last
-# stray pixel a huge one. So there it is a usual object's share of the square.
-NO_TARGET_SMOOTHING = 0.05
-
 
 def summed_loss(logits: Tensor, masks: Tensor, recipe: Recipe, ignored: Tensor | None = None) -> Tensor:
     """The sum over expressions, from logits `[E,K,s,s]` and a `TrainingBatch`'s masks and ignored pixels.
@@ -21,20 +17,20 @@ def summed_loss(logits: Tensor, masks: Tensor, recipe: Recipe, ignored: Tensor |
         fine = (squares[:, None] / 255).to(logits.dtype)
         return F.avg_pool2d(fine, recipe.loss_stride) if recipe.loss_stride > 1 else fine
 
-    targets, pixels = shares(masks), logits[0, 0].numel()
+    targets = shares(masks)
     counted = None if ignored is None else shares(255 - ignored)
     # A pixel that is partly ignored is judged by the rest of it.
     labels = targets if counted is None else (targets / counted.clamp(min=1e-4)).clamp(max=1)
     losses = F.binary_cross_entropy_with_logits(logits, labels.expand_as(logits), counted, reduction="none")
     losses = losses.sum((2, 3))
     if not recipe.sum_pixels:
-        losses = losses / pixels
+        losses = losses / logits[0, 0].numel()
     if recipe.dice:
         probabilities, area = logits.sigmoid(), targets.sum((2, 3))
         overlap = (probabilities * targets).sum((2, 3))
         predicted = (probabilities if counted is None else probabilities * counted).sum((2, 3))
-        smoothing = torch.where(area > 0, 1.0, NO_TARGET_SMOOTHING * pixels)
-        losses = losses + recipe.dice * (1 - (2 * overlap + smoothing) / (predicted + area + smoothing))
+        # With no target, the smoothing of one pixel rewards a wholly empty answer, as the scores do.
+        losses = losses + recipe.dice * (1 - (2 * overlap + 1) / (predicted + area + 1))
     mask, auxiliary = losses[:, 0], losses[:, 1:]
     mask_weight = 1 - auxiliary.shape[1] * recipe.level_weight
     return mask_weight * mask.sum() + recipe.level_weight * auxiliary.sum()

@@ -50,14 +50,11 @@ def test_ignoring_nothing_changes_nothing_and_ignoring_all_leaves_nothing(stride
     assert summed_loss(logits, mask * 0, recipe, square(0, 0, 16, 16)) == 0
 
 
-def test_a_false_object_is_pushed_down_about_as_hard_with_no_target_as_beside_one():
-    def push(mask, answer):
-        logits = torch.where(answer > 0, 1.0, -9.0)[:, None].requires_grad_()
-        summed_loss(logits, mask, Recipe(dice=1)).backward()
-        return logits.grad[0, 0, 12, 12].item()
+def test_with_no_target_only_an_empty_answer_has_no_loss():
+    def loss(answer):
+        return summed_loss(torch.where(answer > 0, 20.0, -20.0)[:, None], answer * 0, Recipe(dice=1)).item()
 
-    true, false = square(0, 0, 4, 4), square(10, 10, 14, 14)
-    assert 0.7 < push(true * 0, false) / push(true, true | false) < 1.5
+    assert loss(square(0, 0, 0, 0)) < 1e-5 and 0.5 < loss(square(0, 0, 1, 1)) < loss(square(0, 0, 4, 4))
 
 
 def batches_of(**options):
