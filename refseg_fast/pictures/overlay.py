@@ -22,7 +22,9 @@ def thumbnail(
 ) -> Image.Image:
     """An overlay that stays clear when it is small, with the ignored pixels striped."""
     image, inside = _fitted(image, THUMBNAIL_SIDE), _fitted(mask != 0, THUMBNAIL_SIDE)
-    shown = _outlined(image, inside, TRUE_OUTLINE if is_truth else OUTLINE, THUMBNAIL_LINE)
+    # Within a margin, a mask of the whole photo has an outline too.
+    framed = np.pad(image, [(1, 1), (1, 1), (0, 0)]), np.pad(inside, 1)
+    shown = _outlined(*framed, TRUE_OUTLINE if is_truth else OUTLINE, THUMBNAIL_LINE)[1:-1, 1:-1]
     if ignored is not None:
         stripes = np.indices(inside.shape).sum(0) // THUMBNAIL_LINE % 4 == 0
         shown[_fitted(ignored != 0, THUMBNAIL_SIDE) & stripes] = STRIPES

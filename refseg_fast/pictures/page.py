@@ -68,10 +68,10 @@ summary { cursor: pointer; font-weight: 600; margin: .8em 0 .3em; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: break-word; }
 th, td { padding: 4px 12px; border-bottom: 1px solid var(--line); text-align: right; max-width: 24em; }
 th:first-child { text-align: left; padding-left: 0; }
-thead th { position: sticky; top: 0; background: Canvas; vertical-align: bottom; white-space: pre-line; }
+thead th { position: sticky; top: 0; background: Canvas; vertical-align: bottom; }
 tbody th { font-weight: normal; }
 figure { margin: 0; min-width: 0; }
-.histograms { display: flex; flex-wrap: wrap; gap: 16px 32px; margin: 1.2em 0; }
+.histograms { display: flex; flex-wrap: wrap; align-items: end; gap: 16px 32px; margin: 1.2em 0; }
 .histograms figure { width: 260px; }
 .bars { display: flex; align-items: end; gap: 2px; height: 70px; border-bottom: 1px solid var(--faint); }
 .bars div { flex: 1; background: #1597ad; }
@@ -127,7 +127,7 @@ _TEMPLATE = """\
 {% endfor %}
 </div>
 {% for breakdown in section.breakdowns %}
-<details{{ " open" if breakdown.rows | length <= 12 }}><summary>{{ breakdown.title }}</summary>
+<details{{ " open" if loop.first and breakdown.rows | length <= 12 }}><summary>{{ breakdown.title }}</summary>
 {{ table(breakdown) }}
 </details>
 {% endfor %}

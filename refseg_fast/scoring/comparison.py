@@ -81,7 +81,7 @@ def section(samples: Sequence[Sample], runs: Sequence[Run]) -> Section:
             Histogram(run.name, np.histogram(own, np.arange(11) / 10)[0].tolist())
             for run, own in zip(runs, ious, strict=True)
         ],
-        breakdowns=[_breakdown(column, runs) for column in scores.get("by", ())],
+        breakdowns=[table for column in scores.get("by", ()) for table in _breakdowns(column, runs)],
         galleries=[
             Gallery(
                 title, rule, [_case(samples, index, runs) for index in _on_distinct_photos(order, runs[0])]
@@ -92,20 +92,30 @@ def section(samples: Sequence[Sample], runs: Sequence[Run]) -> Section:
     )
 
 
-def _breakdown(column: str, runs: Sequence[Run]) -> Table:
-    groups = runs[0].scores["by"][column]
-    shown = [(run, key) for key in METRICS if key in runs[0].scores for run in runs]
-    header = [METRICS[key] + (f"\n{run.name}" if len(runs) > 1 else "") for run, key in shown]
-    rows = [
-        [
-            value,
-            f"{group['samples']:,}",
-            *(fraction(run.scores["by"][column][value][key]) for run, key in shown),
+def _breakdowns(column: str, runs: Sequence[Run]) -> list[Table]:
+    """One run's metrics stand side by side. Several runs do so themselves, in a table for each metric."""
+    groups, metrics = runs[0].scores["by"][column], [key for key in METRICS if key in runs[0].scores]
+    shown = dict(itertools.islice(groups.items(), MOST_GROUPS))
+    count = (
+        f"{len(groups):,}" if len(groups) == len(shown) else f"the {len(shown)} largest of {len(groups):,}"
+    )
+
+    def table(title: str, parts: list[tuple[str, Run, str]]) -> Table:
+        rows = [
+            [
+                value,
+                f"{group['samples']:,}",
+                *(fraction(run.scores["by"][column][value][key]) for _, run, key in parts),
+            ]
+            for value, group in shown.items()
         ]
-        for value, group in itertools.islice(groups.items(), MOST_GROUPS)
-    ]
-    count = f"{len(groups):,}" if len(groups) == len(rows) else f"the {len(rows)} largest of {len(groups):,}"
-    return Table(f"By {column} ({count})", [column, "expressions", *header], rows)
+        return Table(
+            f"By {column} ({count}){title}", [column, "expressions", *(part[0] for part in parts)], rows
+        )
+
+    if len(runs) == 1:
+        return [table("", [(METRICS[key], runs[0], key) for key in metrics])]
+    return [table(f": {METRICS[key]}", [(run.name, run, key) for run in runs]) for key in metrics]
 
 
 def _rankings(ious: np.ndarray, runs: Sequence[Run]) -> Iterator[tuple[str, str, np.ndarray]]:
