@@ -1,4 +1,5 @@
 // Compiled once per instruction set. Everything but the table has internal linkage.
+#include "cpu/convolution/kernels.h"
 #include "cpu/batch_norm.h"
 #include "cpu/conv_lstm_cell.h"
 #include "cpu/distribute.h"
@@ -20,6 +21,7 @@ const KernelTable KERNEL_TABLE{
     sum_taps,       sum_taps_backward,
     word_linear,    frozen_norm,
     batch_norm,     batch_norm_backward,
+    convolve,       convolve_weight_gradient,
 };
 
 }  // namespace refseg::cpu

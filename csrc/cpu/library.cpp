@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "common/operators.h"
+#include "cpu/convolution/operators.h"
 #include "cpu/operators.h"
 #include "cpu/runtime.h"
 
@@ -72,6 +73,8 @@ struct Cpu {
   static void run(const FrozenNorm& p, const Call&) { kernels->frozen_norm(p); }
   static void run(const BatchNormForward& p, const Call&) { kernels->batch_norm(p); }
   static void run(const BatchNormBackward& p, const Call&) { kernels->batch_norm_backward(p); }
+  static void run(const ConvolutionForward& p, const Call&) { kernels->convolve(p); }
+  static void run(const WeightGradient& p, const Call&) { kernels->convolve_weight_gradient(p); }
 };
 
 }  // namespace
@@ -79,6 +82,7 @@ struct Cpu {
 STABLE_TORCH_LIBRARY(refseg_fast_cpu, library) {
   Operators<Cpu>::define(library);
   CpuOperators<Cpu>::define(library);
+  ConvolutionOperators<Cpu>::define(library);
   library.def("instruction_sets() -> str");
   library.def("use_instruction_set(str name) -> ()");
 }
@@ -86,6 +90,7 @@ STABLE_TORCH_LIBRARY(refseg_fast_cpu, library) {
 STABLE_TORCH_LIBRARY_IMPL(refseg_fast_cpu, CPU, library) {
   Operators<Cpu>::implement(library);
   CpuOperators<Cpu>::implement(library);
+  ConvolutionOperators<Cpu>::implement(library);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(refseg_fast_cpu, CompositeExplicitAutograd, library) {

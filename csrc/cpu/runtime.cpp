@@ -2,6 +2,10 @@
 
 #include <torch/csrc/stable/ops.h>
 
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
 #include <algorithm>
 #include <atomic>
 #include <memory>
@@ -36,5 +40,27 @@ constexpr std::align_val_t kCacheLine{64};
 void* allocate(int64_t bytes) { return ::operator new(bytes, kCacheLine); }
 
 void release(void* memory) { ::operator delete(memory, kCacheLine); }
+
+float* thread_scratch(int64_t floats) {
+#ifdef __SANITIZE_ADDRESS__
+  constexpr size_t kPage = 64;
+  constexpr bool kExact = true;  // So that an overrun shows.
+#else
+  constexpr size_t kPage = 2 << 20;
+  constexpr bool kExact = false;
+#endif
+  const auto free_pages = [](void* memory) { ::operator delete(memory, std::align_val_t{kPage}); };
+  thread_local std::unique_ptr<void, decltype(free_pages)> memory;
+  thread_local size_t held = 0;
+  const size_t bytes = (floats * sizeof(float) + kPage - 1) / kPage * kPage;
+  if (bytes > held || kExact) {
+    memory.reset(::operator new(bytes, std::align_val_t{kPage}));
+    held = bytes;
+#ifdef __linux__
+    madvise(memory.get(), bytes, MADV_HUGEPAGE);
+#endif
+  }
+  return static_cast<float*>(memory.get());
+}
 
 }  // namespace refseg::cpu

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/problems.h"
+#include "cpu/convolution/problems.h"
 #include "cpu/problems.h"
 
 namespace refseg::cpu {
@@ -25,6 +26,8 @@ struct KernelTable {
   void (*frozen_norm)(const FrozenNorm&);
   void (*batch_norm)(const BatchNormForward&);
   void (*batch_norm_backward)(const BatchNormBackward&);
+  void (*convolve)(const ConvolutionForward&);
+  void (*convolve_weight_gradient)(const WeightGradient&);
 };
 
 extern const KernelTable baseline_kernels, avx2_kernels, avx512_kernels, avx512_bf16_kernels;
@@ -38,5 +41,8 @@ void run_tasks(int64_t count, bool threaded, void (*task)(const void*, int64_t),
 // Aligned to a cache line.
 void* allocate(int64_t bytes);
 void release(void* memory);
+
+// This thread's, until it asks again. It is kept, as fresh pages would cost more than the work on them.
+float* thread_scratch(int64_t floats);
 
 }  // namespace refseg::cpu

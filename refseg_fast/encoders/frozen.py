@@ -1,5 +1,6 @@
 """Runs an image network in eval mode with each batch norm, its shortcut and its activation as one kernel.
 
+On a CPU, the convolution before them is part of that kernel.
 Only the order of the layers is kept from call to call. Weights are read where they lie, so none go stale.
 """
 
@@ -8,14 +9,16 @@ import functools
 import operator
 import weakref
 from collections.abc import Callable
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, fx, nn
 
 from refseg_fast._torch_private import has_hooks
-from refseg_fast.nn.conv_block import frozen_norm, has_norm_kernel
+from refseg_fast.nn.conv_block import frozen_block, frozen_norm, fuses, has_norm_kernel
 from refseg_fast.nn.layers import call
+from refseg_fast.ops.inputs import follow_autocast
 
 _Forward = Callable[[nn.Module, Tensor], Any]
 # For each network: its modules' classes when it was traced, and its fused forward if it has one.
@@ -49,10 +52,11 @@ def _fused_forward(network: nn.Module) -> _Forward | None:
             node.replace_all_uses_with(node.all_input_nodes[0])
             graph.erase_node(node)
     for node, layer in layers.items():
-        if type(layer) is nn.Conv2d:
-            _replace(graph, [node], call, node, *node.args)
-        elif _is_norm(layer):
+        if _is_norm(layer):
             _fuse_norm(graph, node, layers)
+    for node in list(graph.nodes):
+        if type(layers.get(node)) is nn.Conv2d:
+            _replace(graph, [node], call, node, *node.args)
     # The generated code finds each layer by its name, in the module that it is given.
     return type(fx.GraphModule(network, graph)).forward
 
@@ -113,10 +117,21 @@ def _fuse_norm(graph: fx.Graph, norm: fx.Node, layers: dict[fx.Node, nn.Module])
             (shortcut,) = (node for node in user.all_input_nodes if node is not norm)
             user = only_user(user)
         if _own_slope(layers[norm]) == 1 and user in layers and _slope(layers[user]) is not None:
-            chain.append(user)
-            with graph.inserting_before(user):
-                activation = graph.get_attr(user.target)
-    _replace(graph, chain, _norm_chain, norm, *norm.args, shortcut, activation)
+            chain.append(activation := user)
+    source = norm.all_input_nodes[0]
+    # The same holds for the convolution.
+    takes_conv = (
+        type(layers.get(source)) is nn.Conv2d
+        and only_user(source)
+        and (only_user(source.all_input_nodes[0]) or all(a.next is b for a, b in pairwise([source, *chain])))
+    )
+    with graph.inserting_before(chain[-1]):
+        conv = graph.get_attr(str(source.target)) if takes_conv else None
+        activation = activation and graph.get_attr(activation.target)
+    if takes_conv:
+        _replace(graph, [source, *chain], _conv_chain, norm, conv, *source.args, shortcut, activation)
+    else:
+        _replace(graph, chain, _norm_chain, norm, source, shortcut, activation)
 
 
 def _replace(graph: fx.Graph, chain: list[fx.Node], function: Any, layer: fx.Node, *arguments: Any) -> None:
@@ -127,11 +142,32 @@ def _replace(graph: fx.Graph, chain: list[fx.Node], function: Any, layer: fx.Nod
         graph.erase_node(node)
 
 
+def _conv_chain(norm: Any, conv: Any, image: Tensor, shortcut: Any, activation: nn.Module | None) -> Tensor:
+    """`_norm_chain` of `conv(image)`."""
+    if fuses(conv, image):
+        (image,) = follow_autocast(image)
+        stride, (batch, _, height, width) = conv.stride[0], image.shape
+        shape = (batch, conv.out_channels, (height - 1) // stride + 1, (width - 1) // stride + 1)
+        if _can_add(shortcut, shape, image.dtype):
+            return frozen_block(
+                conv, norm, image, _chain_slope(norm, activation), shortcut, activation is None
+            )
+    return _norm_chain(norm, call(conv, image), shortcut, activation)
+
+
+def _can_add(shortcut: Any, shape: tuple[int, ...], dtype: torch.dtype) -> bool:
+    return shortcut is None or (
+        torch.is_tensor(shortcut) and (shortcut.shape, shortcut.dtype) == (shape, dtype)
+    )
+
+
+def _chain_slope(norm: Any, activation: nn.Module | None) -> Any:
+    return _own_slope(norm) if activation is None else _slope(activation)
+
+
 def _norm_chain(norm: Any, image: Tensor, shortcut: Any, activation: nn.Module | None) -> Tensor:
     """`activation(norm(image) + shortcut)`, where either may be None."""
-    alike = torch.is_tensor(shortcut) and (shortcut.shape, shortcut.dtype) == (image.shape, image.dtype)
-    if has_norm_kernel(norm, image) and (shortcut is None or alike):
-        slope: Any = _own_slope(norm) if activation is None else _slope(activation)
-        return frozen_norm(norm, image, slope, shortcut, shortcut_last=activation is None)
+    if has_norm_kernel(norm, image) and _can_add(shortcut, image.shape, image.dtype):
+        return frozen_norm(norm, image, _chain_slope(norm, activation), shortcut, activation is None)
     total = norm(image) if shortcut is None else norm(image) + shortcut
     return total if activation is None else activation(total)

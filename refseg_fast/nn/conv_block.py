@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from refseg_fast import ops
-from refseg_fast.nn.layers import call, is_plain, is_plain_conv
+from refseg_fast.nn.layers import call, is_plain, is_plain_conv, suits_convolve
 from refseg_fast.nn.layout import as_image, as_rows
 
 LEAK = 0.1
@@ -24,6 +24,9 @@ class ConvBlock(nn.Sequential):
         self.activation = nn.LeakyReLU(LEAK, inplace=True)
 
     def forward(self, image: Tensor) -> Tensor:
+        is_frozen = not (torch.is_grad_enabled() or self.norm.training)
+        if is_frozen and self._is_plain() and fuses(self.conv, image):
+            return frozen_block(self.conv, self.norm, image, self.activation.negative_slope)
         return self.finish(call(self.conv, image))
 
     def finish(self, convolved: Tensor, readout: Any = None) -> Tensor:
@@ -45,12 +48,15 @@ class ConvBlock(nn.Sequential):
             )
         return features if readout is None else readout(features)
 
+    def _is_plain(self) -> bool:
+        norm = self.norm
+        is_plain_norm = is_plain(norm, nn.BatchNorm2d) and norm.affine and norm.track_running_stats
+        return is_plain_norm and is_plain(self.activation, nn.LeakyReLU)
+
     def _fusable_slope(self, convolved: Tensor) -> float | None:
         """None unless a kernel can stand in for the two layers."""
         norm = self.norm
-        if not (is_plain(norm, nn.BatchNorm2d) and is_plain(self.activation, nn.LeakyReLU)):
-            return None
-        if not (norm.affine and norm.track_running_stats and has_norm_kernel(norm, convolved)):
+        if not (self._is_plain() and has_norm_kernel(norm, convolved)):
             return None
         if norm.training:
             fits = norm.momentum is not None and convolved.numel() > convolved.shape[1]
@@ -77,6 +83,33 @@ def frozen_norm(
         as_rows(image), *vectors, added, eps=norm.eps, slope=slope, shortcut_last=shortcut_last
     )
     return as_image(rows, image.shape[2:])
+
+
+def fuses(conv: Any, image: Tensor) -> bool:
+    """Whether `frozen_block` can run this convolution."""
+    return suits_convolve(conv, image) and conv.bias is None
+
+
+def frozen_block(
+    conv: Any,
+    norm: Any,
+    image: Tensor,
+    slope: float,
+    shortcut: Tensor | None = None,
+    shortcut_last: bool = False,
+) -> Tensor:
+    """`frozen_norm` of `conv(image)`."""
+    return ops.frozen_convolve(
+        image.permute(0, 2, 3, 1),
+        conv.weight.permute(0, 2, 3, 1),
+        *(norm.running_mean, norm.running_var, norm.weight, norm.bias),
+        None if shortcut is None else shortcut.permute(0, 2, 3, 1),
+        stride=conv.stride[0],
+        dilation=conv.dilation[0],
+        eps=norm.eps,
+        slope=slope,
+        shortcut_last=shortcut_last,
+    ).permute(0, 3, 1, 2)
 
 
 def _trained_norm(norm: Any, image: Tensor, slope: float, readout: Tensor | None = None) -> Tensor:

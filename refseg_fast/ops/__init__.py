@@ -12,6 +12,7 @@ from refseg_fast.ops.attend import attend
 from refseg_fast.ops.batch_norm import batch_norm
 from refseg_fast.ops.choice import backend_for
 from refseg_fast.ops.conv_lstm_cell import conv_lstm_cell
+from refseg_fast.ops.convolve import convolve, frozen_convolve
 from refseg_fast.ops.distribute import distribute
 from refseg_fast.ops.frozen_norm import frozen_norm
 from refseg_fast.ops.gather import gather
@@ -29,7 +30,9 @@ __all__ = [
     "backend_for",
     "batch_norm",
     "conv_lstm_cell",
+    "convolve",
     "distribute",
+    "frozen_convolve",
     "frozen_norm",
     "gather",
     "mutan",

@@ -1,3 +1,4 @@
+import functools
 import subprocess
 import sys
 
@@ -31,15 +32,17 @@ def with_statistics(network):
 @pytest.fixture
 def fused_calls(monkeypatch):
     """For each call of the fused norm, whether it took a shortcut."""
-    calls, frozen_norm = [], ops.frozen_norm
+    calls = []
 
-    def recording(*inputs, **options):
-        assert ops.backend_for("frozen_norm", *inputs) == "cpu"
-        calls.append(inputs[5] is not None)
-        return frozen_norm(*inputs, **options)
+    def recording(operator, *inputs, **options):
+        assert ops.backend_for(operator, *inputs) == "cpu"
+        calls.append(inputs[-1] is not None)
+        return operator(*inputs, **options)
 
-    monkeypatch.setattr(ops, "frozen_norm", recording)
-    return calls
+    for operator in (ops.frozen_norm, ops.frozen_convolve):
+        monkeypatch.setattr(ops, operator.__name__, functools.partial(recording, operator))
+    with ops.use_backend("cpu"):
+        yield calls
 
 
 @pytest.mark.parametrize(
@@ -56,9 +59,11 @@ def test_frozen_norms_are_fused_and_follow_new_weights(name, norms, shortcuts, f
 
 
 class Tangled(torch.nn.Module):
-    def __init__(self, steps):
+    def __init__(self, steps, after_conv):
         super().__init__()
         self.norm, self.relu, self.steps = torch.nn.BatchNorm2d(3), torch.nn.ReLU(inplace=True), steps
+        if after_conv:
+            self.norm = torch.nn.Sequential(torch.nn.Conv2d(3, 3, 3, padding=1, bias=False), self.norm)
 
     def forward(self, images):
         return self.steps(self.norm, self.relu, images * 1)
@@ -73,12 +78,15 @@ class Tangled(torch.nn.Module):
         pytest.param(
             lambda norm, relu, x: [relu(norm(x * 2) + x.mean((2, 3), True))], id="broadcast shortcut"
         ),
-        pytest.param(lambda norm, relu, x: [norm(x) * norm.weight[0]], id="weight outside its layer"),
+        pytest.param(
+            lambda norm, relu, x: [norm(x) * next(norm.parameters()).mean()], id="weight outside its layer"
+        ),
         pytest.param(lambda norm, relu, x: [norm(x) if x.mean() > 0 else relu(x)], id="cannot be traced"),
     ],
 )
-def test_fusing_changes_no_result(steps):
-    network = with_statistics(Tangled(steps)).eval().requires_grad_(False)
+@pytest.mark.parametrize("after_conv", [False, True])
+def test_fusing_changes_no_result(steps, after_conv):
+    network = with_statistics(Tangled(steps, after_conv)).eval().requires_grad_(False)
     images = (IMAGES / 100 - 1).contiguous(memory_format=torch.channels_last)
     torch.testing.assert_close(run_frozen(network, images), network(images))
 

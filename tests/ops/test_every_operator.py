@@ -71,9 +71,9 @@ def test_opcheck(pair, monkeypatch):
         patch.setattr(
             operator, "formula", lambda *a, formula=operator.formula: calls.append(a) or formula(*a)
         )
-        case.forward()
+        case.map(torch.Tensor.requires_grad_ if operator.differentiable_count else torch.clone).forward()
     count = operator.differentiable_count
-    arguments = (*(t.clone().requires_grad_() for t in calls[0][:count]), *calls[0][count:], name)
+    arguments = (*(t.detach().clone().requires_grad_() for t in calls[0][:count]), *calls[0][count:], name)
     report = torch.library.opcheck(operator.registered, arguments)
     assert set(report.values()) == {"SUCCESS"}
 

@@ -5,13 +5,23 @@ from torch import Tensor, nn
 
 from refseg_fast import ops
 from refseg_fast.models.vlt.config import VLTConfig
-from refseg_fast.nn.layers import call, call_on_pixels, is_plain
+from refseg_fast.nn.layers import call, call_on_pixels, is_plain, runs_eagerly_on_cpu
 from refseg_fast.ops.inputs import follow_autocast
 
 
 def _linear(layer: nn.Module, rows: Tensor) -> Tensor:
     """As a convolution only on a CPU. On a GPU that would bring TF32, which a linear layer does not have."""
     return call_on_pixels(layer, rows) if rows.is_cpu else call(layer, rows)
+
+
+def _dropout(layer: nn.Dropout, rows: Tensor) -> Tensor:
+    """On a CPU, torch spends 64 random bits on each value, one value at a time. This spends 16."""
+    if not (layer.training and 0 < layer.p < 1 and runs_eagerly_on_cpu(rows) and is_plain(layer, nn.Dropout)):
+        return layer(rows)
+    bits = torch.empty(-(-rows.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
+    draws = bits.view(torch.int16)[: rows.numel()].view(rows.shape)
+    kept = torch.ge(draws, int(layer.p * 2**16) - 2**15, out=rows.new_empty(rows.shape))
+    return rows * kept.div_(1 - layer.p)
 
 
 class Attention(nn.Module):
@@ -60,13 +70,13 @@ class Layer(nn.Module):
         self.dropout = nn.Dropout(config.dropout)
 
     def forward(self, rows: Tensor, memory: Tensor | None = None, mask: Tensor | None = None) -> Tensor:
-        rows = self.norms[0](rows + self.dropout(self.attention(rows, rows, mask)))
+        rows = self.norms[0](rows + _dropout(self.dropout, self.attention(rows, rows, mask)))
         if self.memory_attention is not None:
-            rows = self.norms[1](rows + self.dropout(self.memory_attention(rows, memory)))
+            rows = self.norms[1](rows + _dropout(self.dropout, self.memory_attention(rows, memory)))
         fed = rows
         for layer in self.feed_forward if is_plain(self.feed_forward, nn.Sequential) else [self.feed_forward]:
             fed = _linear(layer, fed)
-        return self.norms[-1](rows + self.dropout(fed))
+        return self.norms[-1](rows + _dropout(self.dropout, fed))
 
 
 def sine_positions(grid: int, channels: int) -> Tensor:

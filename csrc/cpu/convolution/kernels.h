@@ -1,0 +1,39 @@
+// Chooses a convolution's method, by the layer alone: a sample's result is the same in any batch.
+#pragma once
+
+#include "cpu/convolution/direct.h"
+#include "cpu/convolution/forward.h"
+#include "cpu/convolution/weight_gradient.h"
+#include "cpu/convolution/winograd.h"
+
+namespace refseg::cpu {
+namespace {
+
+// With fewer inputs, Winograd's transforms cost more than they save.
+constexpr int64_t kLeastWinogradChannels = 8;
+// On a smaller image, they lose to products of pairs, which are twice as fast as float32's.
+constexpr int64_t kLeastWinogradPixels = 15 * 15;
+
+template <class Body>
+void with_method(const Convolution& p, bool mirrored, Body body) {
+  const bool paired = kMultipliesPairs && p.dtype == DType::bfloat16;
+  const bool pays =
+      p.in_channels >= kLeastWinogradChannels && (!paired || p.height * p.width >= kLeastWinogradPixels);
+  if (p.size == 3 && p.stride == 1 && (pays || mirrored)) return body(Winograd(p));
+  paired ? body(Direct<kMultipliesPairs>(p)) : body(Direct<false>(p));
+}
+
+void convolve(const ConvolutionForward& p) {
+  with_method(p, p.mirrored, [&](const auto& method) { convolve_by(method, p); });
+}
+
+void convolve_weight_gradient(const WeightGradient& p) {
+  with_method(p, false, [&](const auto& method) { weight_gradient_by(method, p); });
+  if (!p.grad_bias) return;
+  with_type(p.dtype, p.result, [&](const auto* gradients) {
+    add_rows(p.grad_bias, false, gradients, p.batch * p.out_height * p.out_width, p.out_channels);
+  });
+}
+
+}  // namespace
+}  // namespace refseg::cpu

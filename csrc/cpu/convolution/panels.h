@@ -1,0 +1,122 @@
+// The innermost loop of every convolution: a few rows of sums, kept in registers.
+#pragma once
+
+#include "cpu/convert.h"
+
+namespace refseg::cpu {
+namespace {
+
+constexpr int kPanelRows = 6, kPanelVectors = kRegisters / 8;
+// The width of the right factor and of the sums.
+constexpr int64_t kPanel = kPanelVectors * kLanes;
+
+// Where the processor multiplies them, a factor's 32-bit cell holds two bfloat16 values of the depth.
+#ifdef __AVX512BF16__
+constexpr bool kMultipliesPairs = true;
+INLINE Vec add_pair_products(Vec sums, Vec a, Vec b) {
+  return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+}
+INLINE Vec as_pairs(Vec first, Vec second) {
+  return (Vec)(widen((HalfBits)_mm512_cvtneps_pbh(first)) | widen((HalfBits)_mm512_cvtneps_pbh(second))
+                                                                << 16);
+}
+#else
+constexpr bool kMultipliesPairs = false;
+INLINE Vec add_pair_products(Vec, Vec, Vec) { __builtin_trap(); }
+INLINE Vec as_pairs(Vec, Vec) { __builtin_trap(); }
+#endif
+
+// Weights that will be packed next: `runs` of `length` values, `stride` apart. Fetched a few cache lines at a
+// time between other work, and in the order of their addresses, they cost little.
+class Upcoming {
+ public:
+  Upcoming() = default;
+  Upcoming(const float* first, int64_t runs, int64_t length, int64_t stride, int64_t calls)
+      : run_(first),
+        runs_(runs),
+        length_(length),
+        stride_(stride),
+        each_(ceil_div(runs * ceil_div(length, 16), calls)) {}
+
+  INLINE void fetch_some() {
+    for (int64_t line = 0; line < each_ && runs_ > 0; ++line) {
+      __builtin_prefetch(run_ + offset_, 0, 2);
+      if ((offset_ += 16) >= length_) offset_ = 0, run_ += stride_, --runs_;
+    }
+  }
+
+ private:
+  const float* run_ = nullptr;
+  int64_t runs_ = 0, length_ = 0, stride_ = 0, each_ = 0, offset_ = 0;
+};
+
+// sums [rows,kPanel] = left [rows,depth] · right [depth,kPanel], in the first `columns`.
+struct Panel {
+  int64_t rows, columns, depth;
+  const float* left;  // Its cells are broadcast, so it may lie either way round.
+  int64_t row_stride, depth_stride;
+  const float* right;
+  float* sums;
+  bool adds;  // To the sums that are there.
+};
+
+template <bool Paired, int Rows, int Vectors>
+__attribute__((noinline)) void multiply_rows(const Panel& p, const float* left, float* sums) {
+  Vec total[Rows][Vectors];
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int v = 0; v < Vectors; ++v) total[r][v] =
+        p.adds ? load(sums + r * kPanel + v * kLanes) : Vec{};
+  }
+  const float *right = p.right, *end = right + p.depth * kPanel, *ahead = left + 2 * Rows * p.row_stride;
+  do {
+    __builtin_prefetch(ahead, 0, 2);
+    Vec vectors[Vectors];
+    UNROLL for (int v = 0; v < Vectors; ++v) vectors[v] = load(right + v * kLanes);
+    UNROLL for (int r = 0; r < Rows; ++r) {
+      uint32_t cell;
+      __builtin_memcpy(&cell, left + r * p.row_stride, sizeof cell);
+      const Vec spread = (Vec)(Bits{} + cell);
+      UNROLL for (int v = 0; v < Vectors; ++v) {
+        if constexpr (Paired) {
+          total[r][v] = add_pair_products(total[r][v], spread, vectors[v]);
+        } else {
+          total[r][v] += spread * vectors[v];
+        }
+      }
+    }
+    left += p.depth_stride;
+    right += kPanel;
+    ahead += Rows;
+  } while (right != end);
+  UNROLL for (int r = 0; r < Rows; ++r) {
+    UNROLL for (int v = 0; v < Vectors; ++v) store(sums + r * kPanel + v * kLanes, total[r][v]);
+  }
+}
+
+template <bool Paired, int Rows = kPanelRows, int Vectors = kPanelVectors>
+INLINE void multiply_some_rows(const Panel& p, int64_t first, int64_t rows) {
+  if constexpr (Rows > 1 && Vectors == kPanelVectors) {
+    if (rows < Rows) return multiply_some_rows<Paired, Rows - 1>(p, first, rows);
+  }
+  if constexpr (Vectors > 1) {
+    if (p.columns <= (Vectors - 1) * kLanes)
+      return multiply_some_rows<Paired, Rows, Vectors - 1>(p, first, rows);
+  }
+  multiply_rows<Paired, Rows, Vectors>(p, p.left + first * p.row_stride, p.sums + first * kPanel);
+}
+
+// A sum is one chain in the order of the depth, so no way of cutting the work changes a bit of it.
+template <bool Paired>
+void multiply_panel(const Panel& p, Upcoming& upcoming) {
+  for (int64_t row = 0; row < p.rows;) {
+    // One or two rows alone would leave the multipliers waiting.
+    const int64_t rest = p.rows - row;
+    const int64_t count = rest <= kPanelRows ? rest : rest <= kPanelRows + 2 ? 4 : kPanelRows;
+    upcoming.fetch_some();
+    multiply_some_rows<Paired>(p, row, count);
+    row += count;
+  }
+}
+
+}  // namespace
+}  // namespace refseg::cpu
