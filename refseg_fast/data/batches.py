@@ -6,7 +6,7 @@ import shutil
 import signal
 import traceback
 import zlib
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Iterator, Sequence, Sized
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
+from torch.utils.data import DataLoader, Dataset, get_worker_info
 
 from refseg_fast.data.feature_store import FeatureStore
 from refseg_fast.data.images import Placement, square_mask
@@ -26,8 +26,8 @@ from refseg_fast.text.mirroring import can_be_mirrored, mirrored, mirrored_word
 from refseg_fast.text.parsers import Sentence
 from refseg_fast.text.tokenizer import Expressions, Tokenizer
 
-# Compressed, each takes a few kilobytes.
-MOST_KEPT_MASKS = 10_000
+# Of scenes, and of compressed masks. Each takes a few kilobytes.
+MOST_KEPT = 5_000
 SHARED_MEMORY = Path("/dev/shm")
 # Each worker has two batches ready and one in the making, and other processes have workers too.
 SHARED_BYTES_PER_WORKER = 256 << 20
@@ -128,12 +128,13 @@ class TrainingBatches(_Batches):
     """Pads every batch to the word limit, so that a compiler or a CUDA graph sees one length."""
     views: int | None = None
     """Augmentation takes turns with this many views of each image. With None, each is new."""
-    _kept: dict[tuple[int, int, View], bytes] = field(default_factory=dict, init=False, repr=False)
+    _scenes: dict[int, Scene] = field(default_factory=dict, init=False, repr=False)
+    _masks: dict[tuple[int, int, View], bytes] = field(default_factory=dict, init=False, repr=False)
 
     def __getitem__(self, planned: MicroBatch) -> TrainingBatch:
         shown, sentences, truths = [], [], []
         for group in planned.groups:
-            scene = self.split.scene(group.image)
+            scene = self._scene(group.image)
             view, chosen = self._view(group, scene), [scene.expressions[at] for at in group.expressions]
             objects = {
                 number: self._truth(scene, group.image, number, view) for number in {e.object for e in chosen}
@@ -151,6 +152,16 @@ class TrainingBatches(_Batches):
             frames,
         )
 
+    def _may_keep(self, table: Sized) -> bool:
+        """Only where a step waits for it: beside cached features, and outside a loading process."""
+        return self.cached is not None and len(table) < MOST_KEPT and get_worker_info() is None
+
+    def _scene(self, image: int) -> Scene:
+        scene = self._scenes.get(image) or self.split.scene(image)
+        if self._may_keep(self._scenes):
+            self._scenes[image] = scene
+        return scene
+
     def _view(self, group: Group, scene: Scene) -> View:
         if not self.augment:
             return View()
@@ -162,14 +173,14 @@ class TrainingBatches(_Batches):
 
     def _truth(self, scene: Scene, image: int, object: int, view: View) -> SquareTruth:
         """Beside cached features, decoding and resizing the masks would take a tenth of a small step."""
-        if kept := self._kept.get((image, object, view)):
+        if kept := self._masks.get((image, object, view)):
             planes = torch.frombuffer(bytearray(zlib.decompress(kept)), dtype=torch.uint8)
             mask, *ignored = planes.view(-1, self.image_size, self.image_size)
             return SquareTruth(mask, ignored[0] if ignored else None)
         truth = square_truth(scene, object, view, self.image_size)
-        if self.cached and len(self._kept) < MOST_KEPT_MASKS:
+        if self._may_keep(self._masks):
             planes = torch.stack([plane for plane in truth if plane is not None])
-            self._kept[image, object, view] = zlib.compress(planes.numpy().data, 1)
+            self._masks[image, object, view] = zlib.compress(planes.numpy().data, 1)
         return truth
 
     def _can_mirror(self, sentences: list[Sentence]) -> bool:

@@ -33,7 +33,8 @@ class FeatureCache:
 
     def __init__(self, model: SegmentationModel, store: FeatureStore, precision: str) -> None:
         self.model, self.precision, self.device = model, precision, model.device
-        self._weights, self._writes = _digest(_weights(model)), _writes(model)
+        weights = _weights(model)
+        self._weights, self._writes = _digest(weights), _writes(weights)
         self._calls, self._has_changed = 0, False
         # What the backbone makes of one image tells apart what its weights cannot: its code and settings,
         # the image size, and each library, kernel or processor that rounds in another way.
@@ -113,11 +114,11 @@ class FeatureCache:
         if self._has_changed:
             return False
         self._calls += 1
-        self._has_changed = not _has_fixed_backbone(self.model)
-        writes = _writes(self.model)
+        weights = _weights(self.model)
+        self._has_changed, writes = not _is_fixed(self.model, weights), _writes(weights)
         # Reading every weight is slow, so writes that torch does not count are looked for ever more rarely.
         if not self._has_changed and (writes != self._writes or self._calls.bit_count() == 1):
-            self._has_changed, self._writes = _digest(_weights(self.model)) != self._weights, writes
+            self._has_changed, self._writes = _digest(weights) != self._weights, writes
         if self._has_changed:
             say("note: the backbone has changed, so its features are no longer cached")
         return not self._has_changed
@@ -133,7 +134,7 @@ def open_feature_caches(
     pays = config.data.data is not None and model.device.type == "cpu"
     if not (pays if gigabytes is None else gigabytes) or not view_count or not config.model.backbone.frozen:
         return None, None
-    if not (_only_its_backbone_sees_images(model) and _has_fixed_backbone(model)):
+    if not (_only_its_backbone_sees_images(model) and _is_fixed(model, _weights(model))):
         say("Cache     none, as this model changes its backbone, hooks it, or reads the images itself")
         return None, None
     store = FeatureStore(features_folder(), None if gigabytes is None else round(gigabytes * 1e9))
@@ -173,12 +174,12 @@ def _only_its_backbone_sees_images(model: SegmentationModel) -> bool:
     )
 
 
-def _has_fixed_backbone(model: SegmentationModel) -> bool:
-    """Frozen, in eval mode, and with no adapter, hook or pruning."""
+def _is_fixed(model: SegmentationModel, weights: list[Tensor]) -> bool:
+    """Whether its backbone is frozen, in eval mode, and with no adapter, hook or pruning."""
     backbone = model.backbone
     if has_hooks(model) or not is_plain(backbone, Backbone) or not is_plain(backbone.dropout, nn.Dropout2d):
         return False
-    return all(is_plain_tensor(t) and not t.requires_grad for t in _weights(model)) and not any(
+    return all(is_plain_tensor(t) and not t.requires_grad for t in weights) and not any(
         layer.training
         or has_hooks(layer)
         or "forward" in vars(layer)
@@ -192,8 +193,8 @@ def _weights(model: SegmentationModel) -> list[Tensor]:
     return [*model.backbone.parameters(), *model.backbone.buffers()]
 
 
-def _writes(model: SegmentationModel) -> list[tuple[int, int]]:
-    return [(tensor.data_ptr(), write_count(tensor)) for tensor in _weights(model)]
+def _writes(weights: list[Tensor]) -> list[tuple[int, int]]:
+    return [(tensor.data_ptr(), write_count(tensor)) for tensor in weights]
 
 
 def _is_near(found: Tensor, expected: Tensor) -> bool:
