@@ -10,6 +10,7 @@ keep_memory_warm()
 
 import fcntl  # noqa: E402
 import json  # noqa: E402
+import statistics  # noqa: E402
 from pathlib import Path  # noqa: E402
 
 import pytest  # noqa: E402
@@ -18,9 +19,7 @@ from benchmarks import measure, report  # noqa: E402
 
 
 def pytest_addoption(parser):
-    parser.addoption(
-        "--compiled-models", action="store_true", help="also time the compiled reference models (slow)"
-    )
+    parser.addoption("--compiled-models", action="store_true", help="also time every compiled peer (slow)")
     parser.addoption(
         "--results", type=Path, default=Path(__file__).parent / "results", help="a folder for them"
     )
@@ -45,13 +44,16 @@ def compare(benchmark, request):
         """With `replayed`, a GPU also gets a row of the same work by graph replay."""
         fcntl.flock(file, fcntl.LOCK_EX)
         place = {"place": request.session.items.index(request.node), "work": work}
-        row = place | {"section": section, "seconds": measure.interleaved(benchmark, sides, rounds)} | details
+        times = measure.interleaved(benchmark, sides, rounds)
+        seconds = {side: statistics.median(own) for side, own in times.items()}
+        row = place | {"section": section, "seconds": seconds, "rounds": times} | details
         benchmark.extra_info.update(row)
         if replayed and measure.DEVICE.type == "cuda":
             # The targets are set there, as the clock times the host.
             print(
                 json.dumps(place | {key: row[key] for key in ("section", "seconds")}), file=file, flush=True
             )
+            del row["rounds"]
             row |= {"section": f"{section}, by graph replay", "seconds": measure.replayed(sides)}
         print(json.dumps(row), file=file, flush=True)
         return row

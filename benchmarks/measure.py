@@ -1,7 +1,6 @@
 """Time, memory and this machine's ceilings."""
 
 import functools
-import statistics
 import time
 
 import torch
@@ -34,14 +33,14 @@ def _seconds(function, count=1):
     return (time.perf_counter() - start) / count
 
 
+def _calls_per_round(side):
+    first = _seconds(side)
+    return 1 if first > 10 * SHORTEST_ROUND else max(1, int(SHORTEST_ROUND / min(first, _seconds(side))))
+
+
 def interleaved(benchmark, sides, rounds):
-    """Each side's median seconds per call. The callers have warmed every side up, checking its result."""
-    counts = dict.fromkeys(sides, 1)
-    if rounds > 5:
-        counts = {
-            name: max(1, int(SHORTEST_ROUND / min(_seconds(side), _seconds(side))))
-            for name, side in sides.items()
-        }
+    """Each side's seconds per call in each round. The callers have warmed every side up."""
+    counts = {name: _calls_per_round(side) if rounds > 7 else 1 for name, side in sides.items()}
     peers = {name: [] for name in sides if name != "ours"}
 
     def time_peers():
@@ -58,7 +57,7 @@ def interleaved(benchmark, sides, rounds):
             time_ours()
     else:
         benchmark.pedantic(time_ours, setup=time_peers, rounds=rounds)
-    return {name: statistics.median(times) for name, times in ({"ours": ours} | peers).items()}
+    return {"ours": ours} | peers
 
 
 def replayed(sides):

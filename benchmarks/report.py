@@ -9,15 +9,27 @@ import torch
 
 from benchmarks.measure import DEVICE
 
-# "graphed" is the compiled reference, captured whole in a CUDA graph.
-PEERS = ("eager", "compiled", "graphed", "SDPA")
-# "algebra" is our code on the torch backend: not a peer, but what the rewrites give without the kernels.
-SIDES = ("ours", "ours, no graph", "cuda", "triton", "algebra", *PEERS)
+# Every other side is a peer. "algebra" is our code on the torch backend: the rewrites without the kernels.
+OWN_SIDES = ("ours", "ours, no graph", "cuda", "triton", "algebra")
 MEAN_TARGET = 3
 
 
-def speedup(row, peers=PEERS):
-    return min(seconds for name, seconds in row["seconds"].items() if name in peers) / row["seconds"]["ours"]
+def best_peer(row, peers=None):
+    names = [name for name in row["seconds"] if name not in OWN_SIDES and (peers is None or name in peers)]
+    return min(names, key=row["seconds"].get)
+
+
+def speedup(row, peers=None):
+    return row["seconds"][best_peer(row, peers)] / row["seconds"]["ours"]
+
+
+def spread(row):
+    """The quartiles of the rounds' own speed-ups."""
+    if len(row.get("rounds", {}).get("ours", ())) < 3:
+        return ""
+    pairs = zip(row["rounds"][best_peer(row)], row["rounds"]["ours"], strict=True)
+    low, _, high = statistics.quantiles([theirs / ours for theirs, ours in pairs], method="inclusive")
+    return f"{low:.2f}–{high:.2f}"
 
 
 def machine():
@@ -49,12 +61,15 @@ def _cells(row, sides):
     memory = " / ".join(_number(size / 1e6) for size in row.get("memory", ()))
     ceiling = f"{row['floor'] / seconds['ours']:.0%}" if "floor" in row else ""
     times = [_number(seconds[side] * 1e3) if side in seconds else "" for side in sides]
-    return [row["work"], *times, f"{speedup(row):.2f}×", target, ceiling, memory]
+    return [row["work"], *times, f"{speedup(row):.2f}×", spread(row), target, ceiling, memory]
 
 
 def markdown(rows):
-    sides = [side for side in SIDES if any(side in row["seconds"] for row in rows)]
-    table = [["Work (milliseconds)", *sides, "speed-up", "target", "of ceiling", "MB, ours / eager"]]
+    timed = dict.fromkeys(side for row in rows for side in row["seconds"])
+    sides = sorted(timed, key=lambda side: side not in OWN_SIDES)
+    table = [
+        ["Work (milliseconds)", *sides, "speed-up", "quartiles", "target", "of ceiling", "MB, ours / eager"]
+    ]
     for section in dict.fromkeys(row["section"] for row in rows):
         table += [[f"**{section}**"], *(_cells(row, sides) for row in rows if row["section"] == section)]
     widths = [
@@ -88,7 +103,7 @@ def _chart(rows, path):
         axes.axvline(1, color="black", linewidth=0.8)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
-        axes.set(xlabel="Speed-up over the fastest PyTorch form that was timed", title=machine())
+        axes.set(xlabel="Speed-up over the fastest peer", title=machine())
 
 
 def save(rows, folder):

@@ -28,7 +28,7 @@ def _context(batch, real=False, **options):
     return nn.LinguisticContext(1000, 1000, **options), inputs, {"word_mask": mask}
 
 
-# Batch, whether the compiled form is timed, target, and from the batch to the module and its call.
+# Batch, whether to compile the peer without the flag, target, and from the batch to the module and its call.
 MODULES = {
     "LinguisticContext T=20": (8, True, 8, _context),
     "LinguisticContext T=real": (8, True, 8, functools.partial(_context, real=True)),
@@ -62,7 +62,7 @@ MODULES = {
 
 
 @pytest.mark.parametrize("name", MODULES)
-def test_module(compare, name):
+def test_module(compare, request, name):
     batch, compiled, target, build = MODULES[name]
     batch *= SCALE if batch > 1 else 1
     torch.manual_seed(0)
@@ -83,7 +83,7 @@ def test_module(compare, name):
         return output, *torch.autograd.grad(output, leaves, grads[output.dtype])
 
     forms = {"ours": (module,), "algebra": (module, "torch"), "eager": (eager_peer(module),)}
-    if compiled:
+    if compiled or request.config.getoption("--compiled-models"):
         forms["compiled"] = (compiled_peer(module),)
     sides = {side: functools.partial(run, *form) for side, form in forms.items()}
     expected = sides["eager"]()[:2]
@@ -96,7 +96,7 @@ def test_module(compare, name):
         f"Modules, forward + backward, {measure.dtype_name(MAIN_DTYPE)}",
         f"{name.removesuffix(', one sample')} B={batch}",
         sides,
-        rounds=5,
+        rounds=7,
         target=target,
         memory=[measure.peak_bytes(sides[side]) for side in ("ours", "eager")],
         headline=name == "LinguisticContext T=20" and "LinguisticContext, 20 words",

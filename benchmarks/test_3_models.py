@@ -20,6 +20,8 @@ pytest.importorskip("timm")
 
 ON_GPU = DEVICE.type == "cuda"
 MODELS = ("vlt", "lscm")
+# A GPU's targets leave out "graphed", the compiled reference captured whole in a CUDA graph.
+GPU_PEERS = {"against": ["eager", "compiled"]} if ON_GPU else {}
 # Model, preset, images and expressions in a pass, passes, precision and target.
 if ON_GPU:
     STEPS = [
@@ -30,9 +32,12 @@ if ON_GPU:
     ]
 else:
     STEPS = [
-        *(("vlt", "paper", 8, 8, 1, dtype, None) for dtype in (MAIN_DTYPE, OTHER_DTYPE)),
-        *(("lscm", "paper", 1, 1, 1, dtype, None) for dtype in (MAIN_DTYPE, OTHER_DTYPE)),
-        *((name, "paper", 1, 7, 1, MAIN_DTYPE, None) for name in MODELS),
+        ("vlt", "paper", 8, 8, 1, MAIN_DTYPE, 2),
+        ("lscm", "paper", 1, 1, 1, MAIN_DTYPE, 1.5),
+        ("vlt", "paper", 1, 7, 1, MAIN_DTYPE, 2.5),
+        ("lscm", "paper", 1, 7, 1, MAIN_DTYPE, 4),
+        ("vlt", "paper", 8, 8, 1, OTHER_DTYPE, None),
+        ("lscm", "paper", 1, 1, 1, OTHER_DTYPE, None),
     ]
 
 
@@ -60,8 +65,8 @@ def _on_device(tensors):
     return [tensor.to(DEVICE) for tensor in tensors]
 
 
-def _wants_compiled(request, dtype):
-    return request.config.getoption("--compiled-models", False) and dtype == MAIN_DTYPE
+def _wants_compiled(request):
+    return request.config.getoption("--compiled-models", False)
 
 
 def _captured(function, work):
@@ -108,7 +113,7 @@ def test_training_step(compare, request, name, preset, images, count, passes, dt
     ]
     if dtype == MAIN_DTYPE and (target or images == count):
         forms["algebra"] = (model, ours, "torch")
-    if _wants_compiled(request, dtype):
+    if _wants_compiled(request):
         forms["compiled"] = (compiled_peer(model), theirs)
     sides = {side: functools.partial(step, *form) for side, form in forms.items()}
     if ON_GPU:
@@ -122,8 +127,8 @@ def test_training_step(compare, request, name, preset, images, count, passes, dt
             measure.assert_agree([side()], [expected], torch.bfloat16)
     work = f"{name.upper()} {preset} training step, E={count * passes} on I={images * passes}"
     section = f"Models (MB of activations), {measure.dtype_name(dtype)}"
-    details = {"target": target, "against": ["eager", "compiled"], "headline": dtype == MAIN_DTYPE and work}
-    compare(section, work, sides, rounds=9 if ON_GPU else 3, memory=memory, **details)
+    details = {"target": target, "headline": dtype == MAIN_DTYPE and work}
+    compare(section, work, sides, rounds=9 if ON_GPU else 7, memory=memory, **details, **GPU_PEERS)
 
 
 @pytest.mark.parametrize("count", [1] if ON_GPU else [1, 7])
@@ -149,7 +154,7 @@ def test_one_photo(compare, request, name, count):
         "algebra": functools.partial(predict, model, *ours, backend="torch"),
         "eager": functools.partial(predict, eager_peer(model), *theirs),
     }
-    if _wants_compiled(request, MAIN_DTYPE):
+    if _wants_compiled(request):
         compiled = functools.partial(predict, compiled_peer(model))
         sides["compiled"] = functools.partial(compiled, *theirs)
         if ON_GPU:
@@ -163,5 +168,5 @@ def test_one_photo(compare, request, name, count):
         for _ in range(3 if ON_GPU else 1):
             measure.assert_agree([side()], [expected], torch.float32)
     work = f"{name.upper()} paper, one photo and {count} phrase{'s' if count > 1 else ''}"
-    details = {"target": 3 if ON_GPU else None, "against": ["eager", "compiled"], "headline": work}
-    compare("Models in prediction, float32", work, sides, rounds=9 if ON_GPU else 5, **details)
+    details = {"target": 3 if ON_GPU else None, "headline": work}
+    compare("Models in prediction, float32", work, sides, rounds=9, **details, **GPU_PEERS)

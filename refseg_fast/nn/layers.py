@@ -13,7 +13,7 @@ from refseg_fast.nn.casts import cast_weight, is_plain_tensor
 from refseg_fast.nn.layout import as_image, as_rows
 from refseg_fast.ops.formulas import is_autocast
 
-# A smaller linear layer on a few words takes less time than the Python around a kernel.
+# In float32, a smaller linear layer on a few words takes less time than the Python around a kernel.
 LARGE_WEIGHT = 1 << 16
 
 
@@ -71,7 +71,8 @@ def _call_on_cpu(layer: Any, inputs: Tensor) -> Tensor:
         weight = weight.flatten(1)[:, None, None] if weight.shape[2] == 1 else weight.permute(0, 2, 3, 1)
         options = {"stride": layer.stride[0], "dilation": layer.dilation[0]}
         return ops.convolve(pixels, weight, layer.bias, **options).permute(0, 3, 1, 2)
-    if is_plain(layer, nn.Linear) and runs_eagerly_on_cpu(inputs) and layer.weight.numel() >= LARGE_WEIGHT:
+    is_linear = is_plain(layer, nn.Linear) and runs_eagerly_on_cpu(inputs)
+    if is_linear and (layer.weight.numel() >= LARGE_WEIGHT or is_autocast(inputs)):
         return project(inputs, layer.weight, layer.bias)
     return layer(inputs)
 

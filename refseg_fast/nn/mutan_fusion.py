@@ -2,7 +2,7 @@ import torch
 from torch import Tensor, nn
 
 from refseg_fast import ops
-from refseg_fast.nn.layers import call_on_pixels, is_plain
+from refseg_fast.nn.layers import call, call_on_pixels, is_plain
 from refseg_fast.nn.layout import as_image, as_rows
 from refseg_fast.ops.formulas import without_autocast
 
@@ -44,6 +44,6 @@ class MutanFusion(nn.Module):
             with without_autocast(sentence):
                 language = self.sentence_heads(sentence.to(self.sentence_heads.weight.dtype))
         else:
-            language = self.sentence_heads(sentence)
+            language = call(self.sentence_heads, sentence)
         language = language.tanh().unflatten(1, (self.heads, -1))
         return ops.mutan(vision_heads, language, image_index, length=self.length)
