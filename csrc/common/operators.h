@@ -71,7 +71,7 @@ class Operators {
     p.normalize = normalize;
   }
 
-  // With no parents, these two are query_attention.
+  // With no parents, this is query_attention.
   static Pair propagate(Tensor queries, Tensor keys, Tensor values, OptionalTensor parents,
                         OptionalTensor word_mask, double alpha, double scale) {
     const Call call(queries);
@@ -83,18 +83,28 @@ class Operators {
     return results;
   }
 
-  static Triple propagate_backward(OptionalTensor grad_output, OptionalTensor grad_weights, Tensor queries,
-                                   Tensor keys, Tensor values, OptionalTensor parents,
-                                   OptionalTensor word_mask, double alpha, double scale) {
+  static Triple attention_backward(const OptionalTensor& grad_output, const OptionalTensor& grad_weights,
+                                   const OptionalTensor& weights, const Tensor& queries, const Tensor& keys,
+                                   const Tensor& values, const OptionalTensor& parents,
+                                   const OptionalTensor& word_mask, double alpha, double scale) {
     const Call call(queries);
     WordAttentionBackward p;
     read(p, call, queries, keys, values, parents, word_mask, alpha, scale);
     p.grad_output = call.read(grad_output, HeadedSizes(queries, p.query_count, p.value_channels));
     p.grad_weights = call.read(grad_weights, HeadedSizes(queries, p.query_count, p.word_count));
+    p.weights = call.read(weights, HeadedSizes(queries, p.query_count, p.word_count));
     Triple results{call.allocate(p.grad_queries, queries.sizes()), call.allocate(p.grad_keys, keys.sizes()),
                    call.allocate(p.grad_values, values.sizes())};
     Device::run(p, call);
     return results;
+  }
+
+  // The adjacency is not kept, as the tree may have zeroed some of the softmax.
+  static Triple propagate_backward(OptionalTensor grad_output, OptionalTensor grad_weights, Tensor queries,
+                                   Tensor keys, Tensor values, OptionalTensor parents,
+                                   OptionalTensor word_mask, double alpha, double scale) {
+    return attention_backward(grad_output, grad_weights, std::nullopt, queries, keys, values, parents,
+                              word_mask, alpha, scale);
   }
 
   static Pair query_attention(Tensor queries, Tensor keys, Tensor values, OptionalTensor word_mask,
@@ -107,6 +117,13 @@ class Operators {
                                          double scale) {
     return propagate_backward(grad_output, grad_weights, queries, keys, values, std::nullopt, word_mask, 1,
                               scale);
+  }
+
+  static Triple query_attention_backward_from_weights(OptionalTensor grad_output, OptionalTensor grad_weights,
+                                                      Tensor weights, Tensor queries, Tensor keys,
+                                                      Tensor values, OptionalTensor word_mask, double scale) {
+    return attention_backward(grad_output, grad_weights, weights, queries, keys, values, std::nullopt,
+                              word_mask, 1, scale);
   }
 
   static Pair gather(Tensor words, Tensor pixels, OptionalTensor word_mask, double scale) {
@@ -161,8 +178,8 @@ class Operators {
         "query_attention(Tensor queries, Tensor keys, Tensor values, Tensor? word_mask, float scale)"
         " -> (Tensor, Tensor)");
     library.def(
-        "query_attention_backward(Tensor? grad_output, Tensor? grad_weights, Tensor queries, Tensor keys,"
-        " Tensor values, Tensor? word_mask, float scale) -> (Tensor, Tensor, Tensor)");
+        "query_attention_backward(Tensor? grad_output, Tensor? grad_weights, Tensor weights, Tensor queries,"
+        " Tensor keys, Tensor values, Tensor? word_mask, float scale) -> (Tensor, Tensor, Tensor)");
     library.def(
         "propagate(Tensor queries, Tensor keys, Tensor nodes, Tensor? parents, Tensor? word_mask,"
         " float alpha, float scale) -> (Tensor, Tensor)");
@@ -182,7 +199,7 @@ class Operators {
 
   static void implement(torch::stable::detail::StableLibrary& library) {
     library.impl("query_attention", TORCH_BOX(&query_attention));
-    library.impl("query_attention_backward", TORCH_BOX(&query_attention_backward));
+    library.impl("query_attention_backward", TORCH_BOX(&query_attention_backward_from_weights));
     library.impl("propagate", TORCH_BOX(&propagate));
     library.impl("propagate_backward", TORCH_BOX(&propagate_backward));
     library.impl("gather", TORCH_BOX(&gather));

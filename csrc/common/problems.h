@@ -36,6 +36,7 @@ struct WordAttentionForward : WordAttention {
 struct WordAttentionBackward : WordAttention {
   Matrices grad_output, grad_weights;
   Matrices grad_queries, grad_keys, grad_values;
+  Matrices weights;  // The forward's, if they were kept. A kernel may compute them again instead.
 };
 
 // Below, `attention` and its gradient are float32 whatever the other tensors are.

@@ -46,8 +46,12 @@ INLINE Vec load(const BFloat16* source, int count = kLanes) {
 }
 
 INLINE void store(BFloat16* target, Vec value, int count = kLanes) {
+#ifdef __AVX512BF16__
+  store_bits(target, (HalfBits)_mm512_cvtneps_pbh(value), count);  // What would be subnormal is zero.
+#else
   const Bits bits = (Bits)value, rounded = (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
   store_bits(target, __builtin_convertvector(value == value ? rounded : Bits{} + 0x7fc0, HalfBits), count);
+#endif
 }
 
 INLINE Vec load(const Float16* source, int count = kLanes) {

@@ -29,9 +29,10 @@ struct RunningSoftmax {
   }
 };
 
-void gather(const GatherForward& p) {
+template <class E>
+void gather_on(const GatherForward& p) {
   const int64_t C = p.channels, T = p.word_count;
-  const Chunks chunks(p.batch, p.pixel_count, T * C);
+  const Chunks chunks = word_chunks(p.batch, p.pixel_count, T * C);
   const WordSums nodes(chunks, p.nodes, p.word_mask, T, C);
   Buffer<RunningSoftmax> softmax_buffer(p.batch * chunks.per_sample * T);
   const auto softmax_of = [&, all = softmax_buffer.get()](int64_t sample, int64_t chunk) {
@@ -46,25 +47,28 @@ void gather(const GatherForward& p) {
   chunks.run([&](int64_t sample, int64_t chunk, RowSet pixels) {
     const RealWords real(p.word_mask, sample, T);
     const RowSet words = real.rows();
-    RowBuffer word_buffer(words.count, C), sum_buffer(words.count, C), tile_buffer(kTile, C);
-    RowBuffer table_buffer(words.count, kTile);
-    const Rows scaled = word_buffer.get(), table = table_buffer.get(), scores = attention_of(sample);
+    RowBufferOf<E> word_buffer(words.count, C), tile_buffer(kTile, C);
+    RowBuffer sum_buffer(words.count, C), table_buffer(words.count, kTile);
+    const Matrix source(p.pixels, sample, C);
+    const RowsOf<E> aligned = Matrix(p.words, sample, C).copy(words, word_buffer);
+    const Rows table = table_buffer.get(), scores = attention_of(sample);
     const Rows sums = nodes.begin(sample, chunk, words, sum_buffer);
     RunningSoftmax* softmax = softmax_of(sample, chunk);
-    Matrix(p.words, sample, C).copy_to(scaled, words);
-    for (int64_t t = 0; t < words.count; ++t) {
-      multiply(scaled[t], p.scale, C);
-      softmax[t] = {-__FLT_MAX__, 0};
-    }
+    for (int64_t t = 0; t < words.count; ++t) softmax[t] = {-__FLT_MAX__, 0};
     for_tiles(words.count ? pixels : RowSet{}, [&](RowSet rows, bool later) {
-      const Rows tile = Matrix(p.pixels, sample, C).read(rows, tile_buffer);
-      dots(scaled, words.count, tile, rows.count, C, table);
+      const RowsOf<E> tile = source.read(rows, tile_buffer);
+      const NextTile next(source.after(rows), words.count);
+      dots(aligned, words.count, tile, rows.count, C, table, next.early);
       for (int64_t t = 0; t < words.count; ++t) {
-        __builtin_memcpy(scores[words[t]] + rows.first, table[t], rows.count * sizeof(float));
+        for_vectors(rows.count, [&](int64_t i, int n) INLINE_LAMBDA {
+          const Vec score = load(table[t] + i, n) * p.scale;
+          store(table[t] + i, score, n);
+          store(scores[words[t]] + rows.first + i, score, n);
+        });
         const float shrink = softmax[t].advance(table[t], rows.count);
         if (later && shrink != 1) multiply(sums[t], shrink, C);
       }
-      collect(table, words.count, tile, rows.count, C, sums, later);
+      collect(table, words.count, tile, rows.count, C, sums, later, next.late);
     });
     if (!nodes.split())
       for (int64_t t = 0; t < words.count; ++t) multiply(sums[t], 1 / softmax[t].total, C);
@@ -98,9 +102,10 @@ void gather(const GatherForward& p) {
   });
 }
 
-void gather_backward(const GatherBackward& p) {
+template <class E>
+void gather_backward_on(const GatherBackward& p) {
   const int64_t C = p.channels, T = p.word_count, N = p.pixel_count;
-  const Chunks chunks(p.batch, N, T * C);
+  const Chunks chunks = word_chunks(p.batch, N, T * C);
   const WordSums grad_words(chunks, p.grad_words, p.word_mask, T, C);
 
   // The softmax's backward needs Σₙ attention · its whole gradient, which the two results give without
@@ -126,34 +131,43 @@ void gather_backward(const GatherBackward& p) {
     const RowSet words = real.rows();
     const int64_t count = words.count;
     // Words over node gradients, and score gradients over attention: one product gives the pixels' gradient.
-    RowBuffer stack_buffer(2 * count, C), table_buffer(2 * count, kTile), given_buffer(count, kTile);
-    RowBuffer sum_buffer(count, C), tile_buffer(kTile, C), result_buffer(kTile, C);
-    const Rows stack = stack_buffer.get(), grad_nodes = stack.from(count);
+    RowBufferOf<E> stack_buffer(2 * count, C), tile_buffer(kTile, C), result_buffer(kTile, C);
+    RowBuffer table_buffer(2 * count, kTile), given_buffer(count, kTile), sum_buffer(count, C);
+    const RowsOf<E> stack = stack_buffer.get(), grad_nodes = stack.from(count);
     const Rows grad_scores = table_buffer.get(), attention = grad_scores.from(count);
     const Rows sums = grad_words.begin(sample, chunk, words, sum_buffer);
-    const Matrix grad_pixels(p.grad_pixels, sample, C);
+    const Matrix source(p.pixels, sample, C), grad_pixels(p.grad_pixels, sample, C);
     Matrix(p.words, sample, C).copy_to(stack, words);
     Matrix(p.grad_nodes, sample, C).copy_to(grad_nodes, words);
     for_tiles(pixels, [&](RowSet rows, bool later) {
-      const Rows tile = Matrix(p.pixels, sample, C).read(rows, tile_buffer);
+      const RowsOf<E> tile = source.read(rows, tile_buffer);
+      const NextTile next(source.after(rows), words.count);
       Matrix(p.attention, sample, N).columns(rows.first, rows.count).copy_to(attention, words);
       const Rows given =
           Matrix(p.grad_attention, sample, N).columns(rows.first, rows.count).read(words, given_buffer);
-      dots(grad_nodes, count, tile, rows.count, p.grad_nodes.data ? C : 0, grad_scores);
+      dots(grad_nodes, count, tile, rows.count, p.grad_nodes.data ? C : 0, grad_scores, next.early);
       for (int64_t t = 0; t < count; ++t) {
         for_vectors(rows.count, [&](int64_t i, int n) INLINE_LAMBDA {
           const Vec centred = load(grad_scores[t] + i, n) + load(given[t] + i, n) - deltas[sample * T + t];
           store(grad_scores[t] + i, load(attention[t] + i, n) * centred * p.scale, n);
         });
       }
-      collect(grad_scores, count, tile, rows.count, C, sums, later);
-      const Rows result = grad_pixels.place(rows, result_buffer);
+      collect(grad_scores, count, tile, rows.count, C, sums, later, next.late);
+      const RowsOf<E> result = grad_pixels.place(rows, result_buffer);
       spread(grad_scores, p.grad_nodes.data ? 2 * count : count, stack, rows.count, C, result);
       grad_pixels.commit(rows, result);
     });
     grad_words.end(sample, words, sums);
   });
   grad_words.merge();
+}
+
+void gather(const GatherForward& p) {
+  with_element(p.pixels.dtype, [&]<class E>() { gather_on<E>(p); });
+}
+
+void gather_backward(const GatherBackward& p) {
+  with_element(p.pixels.dtype, [&]<class E>() { gather_backward_on<E>(p); });
 }
 
 }  // namespace

@@ -1,5 +1,5 @@
-// Kernels compute on rows of float32. This file gets those rows from a tensor of any dtype and strides,
-// and back, without a copy where the tensor already has that form.
+// Kernels compute on rows of float32, or of bfloat16 (see lanes.h). This file gets those rows from a tensor
+// of any dtype and strides, and back, without a copy where the tensor already has that form.
 #pragma once
 
 #include "cpu/convert.h"
@@ -24,22 +24,39 @@ class Buffer {
   T* data_ = nullptr;
 };
 
-struct Rows {
-  float* data;
+template <class E>
+struct RowsOf {
+  E* data;
   int64_t stride;
-  float* operator[](int64_t row) const { return data + row * stride; }
-  Rows from(int64_t row) const { return {(*this)[row], stride}; }
+  E* operator[](int64_t row) const { return data + row * stride; }
+  RowsOf from(int64_t row) const { return {(*this)[row], stride}; }
 };
+using Rows = RowsOf<float>;
 
 // Scratch rows, each starting on a cache line and padded to whole vectors.
-class RowBuffer {
+template <class E>
+class RowBufferOf {
  public:
-  RowBuffer(int64_t rows, int64_t columns) : stride_(round_up(columns, 16)), buffer_(rows * stride_) {}
-  Rows get() { return {buffer_.get(), stride_}; }
+  RowBufferOf(int64_t rows, int64_t columns) : stride_(stride_for(columns)), buffer_(rows * stride_) {}
+  RowsOf<E> get() { return {buffer_.get(), stride_}; }
 
  private:
+  // Rows that are a multiple of a kilobyte apart would compete for a few of the cache's sets.
+  static int64_t stride_for(int64_t columns) {
+    const int64_t lines = ceil_div(columns * sizeof(E), 64);
+    return (lines + (lines % 16 == 0)) * (64 / sizeof(E));
+  }
+
   int64_t stride_;
-  Buffer<float> buffer_;
+  Buffer<E> buffer_;
+};
+using RowBuffer = RowBufferOf<float>;
+
+// Memory that will soon be read, for a product to fetch while it computes. It need not be valid.
+struct Ahead {
+  uintptr_t start = 0;
+  int64_t bytes = 0;
+  Ahead part(int64_t which, int64_t parts) const { return {start + which * (bytes / parts), bytes / parts}; }
 };
 
 // Some rows of a matrix: `count` from `first` on, or those listed in `index`.
@@ -81,8 +98,9 @@ class RealWords {
   RowSet set_;
 };
 
-INLINE void fill_zero(Rows rows, int64_t count, int64_t columns) {
-  for (int64_t row = 0; row < count; ++row) __builtin_memset(rows[row], 0, columns * sizeof(float));
+template <class E = float>
+INLINE void fill_zero(RowsOf<E> rows, int64_t count, int64_t columns) {
+  for (int64_t row = 0; row < count; ++row) __builtin_memset(rows[row], 0, columns * sizeof(E));
 }
 
 // One matrix of a batch, or a range of its columns.
@@ -113,20 +131,41 @@ class Matrix {
   }
 
   // The rows where they lie if they are usable there, else the scratch rows.
-  Rows place(RowSet set, RowBuffer& scratch) const { return usable(set) ? in_place(set) : scratch.get(); }
+  template <class E>
+  RowsOf<E> place(RowSet set, RowBufferOf<E>& scratch) const {
+    return usable<E>(set) ? RowsOf<E>{reinterpret_cast<E*>(data_), row_stride_}.from(set.first)
+                          : scratch.get();
+  }
 
-  Rows read(RowSet set, RowBuffer& scratch) const {
-    const Rows rows = place(set, scratch);
-    if (!usable(set)) copy_to(rows, set);
+  template <class E>
+  RowsOf<E> read(RowSet set, RowBufferOf<E>& scratch) const {
+    const RowsOf<E> rows = place(set, scratch);
+    if (!usable<E>(set)) copy_to(rows, set);
     return rows;
   }
 
-  // Finishes rows that were computed at `place`.
-  void commit(RowSet set, Rows rows) const {
-    if (!usable(set)) write(set, rows);
+  // For rows that are read many times, which scratch rows keep aligned and out of each other's way.
+  template <class E>
+  RowsOf<E> copy(RowSet set, RowBufferOf<E>& scratch) const {
+    copy_to(scratch.get(), set);
+    return scratch.get();
   }
 
-  void copy_to(Rows target, RowSet set) const {
+  // Finishes rows that were computed at `place`.
+  template <class E = float>
+  void commit(RowSet set, RowsOf<E> rows) const {
+    if (!usable<E>(set)) write(set, rows);
+  }
+
+  // As many rows again after these, even in the next matrix, if they are one stretch of memory.
+  Ahead after(RowSet set) const {
+    if (!data_ || column_stride_ != 1 || row_stride_ != columns_) return {};
+    const int64_t row_bytes = columns_ * element_size();
+    return {reinterpret_cast<uintptr_t>(data_) + (set.first + set.count) * row_bytes, set.count * row_bytes};
+  }
+
+  template <class E = float>
+  void copy_to(RowsOf<E> target, RowSet set) const {
     if (!data_) return fill_zero(target, set.count, columns_);
     with_type(dtype_, data_, [&](auto* data) {
       if (column_stride_ == 1) {
@@ -140,7 +179,8 @@ class Matrix {
   }
 
   // Only for results, whose rows are contiguous.
-  void write(RowSet set, Rows source) const {
+  template <class E = float>
+  void write(RowSet set, RowsOf<E> source) const {
     with_type(dtype_, data_, [&](auto* data) {
       for (int64_t i = 0; i < set.count; ++i) copy_row(data + set[i] * row_stride_, source[i]);
     });
@@ -158,8 +198,8 @@ class Matrix {
   }
 
   // target[i][j] = source[j][i], for `rows` × `columns` of the target.
-  template <class T>
-  static void copy_transposed(Rows target, const T* source, int64_t source_stride, int64_t rows,
+  template <class T, class E = float>
+  static void copy_transposed(RowsOf<E> target, const T* source, int64_t source_stride, int64_t rows,
                               int64_t columns) {
     for_vectors(columns, [&](int64_t column, int width) INLINE_LAMBDA {
       for_vectors(rows, [&](int64_t row, int height) INLINE_LAMBDA {
@@ -176,11 +216,10 @@ class Matrix {
 
  private:
   int64_t element_size() const { return dtype_ == DType::float32 ? 4 : 2; }
+  template <class E>
   bool usable(RowSet set) const {
-    return data_ && dtype_ == DType::float32 && column_stride_ == 1 && !set.index;
-  }
-  Rows in_place(RowSet set) const {
-    return Rows{reinterpret_cast<float*>(data_), row_stride_}.from(set.first);
+    return data_ && dtype_ == (sizeof(E) == 4 ? DType::float32 : DType::bfloat16) && column_stride_ == 1 &&
+           !set.index;
   }
 
   template <class Target, class Source>
@@ -188,8 +227,8 @@ class Matrix {
     for_vectors(columns_, [&](int64_t c, int n) INLINE_LAMBDA { store(target + c, load(source + c, n), n); });
   }
 
-  template <class T>
-  void copy_strided(float* target, const T* source) const {
+  template <class E, class T>
+  void copy_strided(E* target, const T* source) const {
     if (column_stride_ == 0) {  // The gradient of a sum.
       const Vec value = splat(load(source, 1)[0]);
       return for_vectors(columns_, [&](int64_t c, int n) INLINE_LAMBDA { store(target + c, value, n); });

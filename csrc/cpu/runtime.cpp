@@ -35,11 +35,20 @@ void run_tasks(int64_t count, bool threaded, void (*task)(const void*, int64_t),
   });
 }
 
-constexpr std::align_val_t kCacheLine{64};
-
-void* allocate(int64_t bytes) { return ::operator new(bytes, kCacheLine); }
-
-void release(void* memory) { ::operator delete(memory, kCacheLine); }
+#ifdef __SANITIZE_ADDRESS__
+// No slack, in which an overrun would go unseen.
+void* allocate(int64_t bytes) { return ::operator new(bytes, std::align_val_t{64}); }
+void release(void* memory) { ::operator delete(memory, std::align_val_t{64}); }
+#else
+// Aligned by hand: the allocator's own way takes up to a fifth of a short sentence's time.
+void* allocate(int64_t bytes) {
+  char* const block = static_cast<char*>(::operator new(bytes + 64));
+  char* const memory = block + 64 - reinterpret_cast<uintptr_t>(block) % 64;
+  reinterpret_cast<char**>(memory)[-1] = block;
+  return memory;
+}
+void release(void* memory) { ::operator delete(static_cast<char**>(memory)[-1]); }
+#endif
 
 float* thread_scratch(int64_t floats) {
 #ifdef __SANITIZE_ADDRESS__

@@ -45,6 +45,11 @@ class Chunks {
   bool threaded_;
 };
 
+// For products with words. Each chunk copies the words and has its own sums, so there are few.
+INLINE Chunks word_chunks(int64_t samples, int64_t rows, int64_t work_per_row) {
+  return Chunks(samples, rows, work_per_row, 2);
+}
+
 // Calls body(tile, whether it is not the first).
 template <class Body>
 INLINE void for_tiles(RowSet rows, Body body, int64_t height = kTile) {
@@ -67,12 +72,17 @@ class WordSums {
         buffer_(chunks.samples() * chunks.per_sample * word_count, channels),
         partials_(split() ? buffer_.get() : Rows{}) {}
 
-  // Where a chunk sums its share: one row for each real word.
-  Rows begin(int64_t sample, int64_t chunk, RowSet words, RowBuffer& scratch) const {
-    return split() ? partial(sample, chunk) : matrix(sample).place(words, scratch);
+  // Where a chunk sums its share: one row for each real word. Sums over more than one tile must be float32.
+  template <class Sum>
+  RowsOf<Sum> begin(int64_t sample, int64_t chunk, RowSet words, RowBufferOf<Sum>& scratch) const {
+    if constexpr (std::is_same_v<Sum, float>) {
+      if (split()) return partial(sample, chunk);
+    }
+    return matrix(sample).place(words, scratch);
   }
 
-  void end(int64_t sample, RowSet words, Rows sums) const {
+  template <class Sum = float>
+  void end(int64_t sample, RowSet words, RowsOf<Sum> sums) const {
     if (split()) return;
     matrix(sample).commit(words, sums);
     matrix(sample).zero_other_rows(words, word_count_);

@@ -8,6 +8,7 @@ namespace refseg::cpu {
 namespace {
 
 // One sentence under one head.
+template <class E>
 class Sentence {
  public:
   Sentence(const WordAttention& problem, int64_t sample)
@@ -18,8 +19,8 @@ class Sentence {
         key_buffer_(p.word_count, p.channels),
         value_buffer_(p.word_count, p.value_channels),
         words(real_.rows()),
-        keys(matrix(p.keys, p.channels).read(words, key_buffer_)),
-        values(matrix(p.values, p.value_channels).read(words, value_buffer_)) {}
+        keys(read_words(matrix(p.keys, p.channels), key_buffer_)),
+        values(read_words(matrix(p.values, p.value_channels), value_buffer_)) {}
 
   Matrix matrix(const Matrices& all, int64_t columns) const { return Matrix(all, batch_, columns, head_); }
   bool has_tree() const { return p.parents.data; }
@@ -32,8 +33,8 @@ class Sentence {
       matrix(all, columns).zero_other_rows(words, p.query_count);
   }
 
-  void softmax(Rows queries, int64_t count, Rows table) const {
-    dots(keys, words.count, queries, count, p.channels, table);
+  void softmax(RowsOf<E> queries, int64_t count, Rows table, Ahead ahead) const {
+    dots(keys, words.count, queries, count, p.channels, table, ahead);
     for_vectors(count, [&](int64_t q, int n) INLINE_LAMBDA {
       Vec peak = splat(-kInfinity), total{};
       for (int64_t t = 0; t < words.count; ++t) {
@@ -94,39 +95,45 @@ class Sentence {
   }
 
  private:
+  RowsOf<E> read_words(const Matrix& source, RowBufferOf<E>& buffer) const {
+    return p.query_count > 2 * kTile ? source.copy(words, buffer) : source.read(words, buffer);
+  }
+
   const WordAttention& p;
   int64_t batch_, head_;
   RealWords real_;
-  RowBuffer key_buffer_, value_buffer_;
+  RowBufferOf<E> key_buffer_, value_buffer_;
 
  public:
   const RowSet words;
-  const Rows keys, values;
+  const RowsOf<E> keys, values;
 };
 
 Chunks query_chunks(const WordAttention& p) {
   const int64_t work = p.word_count * (p.channels + p.value_channels);
   return p.parents.data ? Chunks(p.batch, 1, p.query_count * work)
-                        : Chunks(p.batch * p.heads, p.query_count, work);
+                        : word_chunks(p.batch * p.heads, p.query_count, work);
 }
 
-void word_attention(const WordAttentionForward& p) {
+template <class E>
+void word_attention_on(const WordAttentionForward& p) {
   const int64_t C = p.channels, D = p.value_channels, T = p.word_count;
   query_chunks(p).run([&](int64_t sample, int64_t chunk, RowSet chunk_rows) {
-    const Sentence sentence(p, sample);
-    RowBuffer query_buffer(kTile, C), output_buffer(kTile, D), table_buffer(2 * T, kTile),
-        weight_buffer(kTile, T);
+    const Sentence<E> sentence(p, sample);
+    RowBufferOf<E> query_buffer(kTile, C), output_buffer(kTile, D);
+    RowBuffer table_buffer(2 * T, kTile), weight_buffer(kTile, T);
     const Rows weights = table_buffer.get(), mixing = sentence.has_tree() ? weights.from(T) : weights;
-    const Matrix output = sentence.matrix(p.output, D);
+    const Matrix queries = sentence.matrix(p.queries, C), output = sentence.matrix(p.output, D);
     for_tiles(sentence.live(chunk_rows), [&](RowSet rows, bool) {
-      sentence.softmax(sentence.matrix(p.queries, C).read(rows, query_buffer), rows.count, weights);
+      const NextTile next(queries.after(rows), sentence.words.count);
+      sentence.softmax(queries.read(rows, query_buffer), rows.count, weights, next.early);
       if (sentence.has_tree()) {
         sentence.apply_tree(mixing, weights, rows, 1);
         sentence.apply_tree(weights, weights, rows, 0);
       }
       if (p.weights.data) sentence.write_table(p.weights, rows, weights, weight_buffer);
-      const Rows result = output.place(rows, output_buffer);
-      spread(mixing, sentence.words.count, sentence.values, rows.count, D, result);
+      const RowsOf<E> result = output.place(rows, output_buffer);
+      spread(mixing, sentence.words.count, sentence.values, rows.count, D, result, next.late);
       output.commit(rows, result);
     });
     sentence.zero_dead_queries(p.output, D, chunk);
@@ -134,44 +141,58 @@ void word_attention(const WordAttentionForward& p) {
   });
 }
 
-void word_attention_backward(const WordAttentionBackward& p) {
+template <class E, class Sum>
+void word_attention_backward_on(const WordAttentionBackward& p) {
   const int64_t C = p.channels, D = p.value_channels, T = p.word_count;
   const Chunks chunks = query_chunks(p);
   const WordSums grad_keys(chunks, p.grad_keys, p.word_mask, T, C, p.heads);
   const WordSums grad_values(chunks, p.grad_values, p.word_mask, T, D, p.heads);
   chunks.run([&](int64_t sample, int64_t chunk, RowSet chunk_rows) {
-    const Sentence sentence(p, sample);
+    const Sentence<E> sentence(p, sample);
     const RowSet words = sentence.words;
-    RowBuffer query_buffer(kTile, C), output_buffer(kTile, D), result_buffer(kTile, C),
-        weight_buffer(kTile, T);
-    RowBuffer key_buffer(T, C), value_buffer(T, D), table_buffer(3 * T, kTile);
+    RowBufferOf<E> query_buffer(kTile, C), output_buffer(kTile, D), result_buffer(kTile, C);
+    RowBufferOf<Sum> key_buffer(T, C), value_buffer(T, D);
+    RowBuffer weight_buffer(kTile, T), table_buffer(3 * T, kTile);
     const Rows softmax = table_buffer.get(), gradient = softmax.from(T);
     const Rows mixing = sentence.has_tree() ? softmax.from(2 * T) : softmax;
-    const Rows key_sums = grad_keys.begin(sample, chunk, words, key_buffer);
-    const Rows value_sums = grad_values.begin(sample, chunk, words, value_buffer);
+    const RowsOf<Sum> key_sums = grad_keys.begin(sample, chunk, words, key_buffer);
+    const RowsOf<Sum> value_sums = grad_values.begin(sample, chunk, words, value_buffer);
     const Matrix grad_queries = sentence.matrix(p.grad_queries, C);
     for_tiles(sentence.live(chunk_rows), [&](RowSet rows, bool later) {
-      // Recomputed: the stored weights are rounded, and the tree may have zeroed some.
-      const Rows queries = sentence.matrix(p.queries, C).read(rows, query_buffer);
-      sentence.softmax(queries, rows.count, softmax);
-      const Rows grad_output = sentence.matrix(p.grad_output, D).read(rows, output_buffer);
-      dots(sentence.values, words.count, grad_output, rows.count, D, gradient);
+      const RowsOf<E> queries = sentence.matrix(p.queries, C).read(rows, query_buffer);
+      const Ahead next_queries = sentence.matrix(p.queries, C).after(rows);
+      const NextTile next_gradient(sentence.matrix(p.grad_output, D).after(rows), words.count);
+      // Float16 loses small weights.
+      if (p.weights.data && p.weights.dtype != DType::float16) {
+        sentence.matrix(p.weights, T)
+            .transposed(p.query_count)
+            .columns(rows.first, rows.count)
+            .copy_to(softmax, words);
+      } else {
+        sentence.softmax(queries, rows.count, softmax, {});
+      }
+      const RowsOf<E> grad_output = sentence.matrix(p.grad_output, D).read(rows, output_buffer);
+      dots(sentence.values, words.count, grad_output, rows.count, D, gradient, next_gradient.early);
       if (p.grad_weights.data) sentence.add_to_table(p.grad_weights, rows, gradient, weight_buffer);
       if (sentence.has_tree()) {
         sentence.apply_tree(mixing, softmax, rows, 1);
         sentence.apply_tree(gradient, gradient, rows, 0);
       }
-      collect(mixing, words.count, grad_output, rows.count, D, value_sums, later);
+      collect(mixing, words.count, grad_output, rows.count, D, value_sums, later, next_gradient.late);
       for_vectors(rows.count, [&](int64_t q, int n) INLINE_LAMBDA {
-        Vec delta{};
-        for (int64_t t = 0; t < words.count; ++t) delta += load(softmax[t] + q) * load(gradient[t] + q, n);
+        Vec delta{}, total{};
         for (int64_t t = 0; t < words.count; ++t) {
-          store(gradient[t] + q, load(softmax[t] + q) * (load(gradient[t] + q, n) - delta) * p.scale);
+          delta += load(softmax[t] + q, n) * load(gradient[t] + q, n);
+          total += load(softmax[t] + q, n);
+        }
+        delta /= total;  // Rounded weights do not add up to one, and what the gradients share must cancel.
+        for (int64_t t = 0; t < words.count; ++t) {
+          store(gradient[t] + q, load(softmax[t] + q, n) * (load(gradient[t] + q, n) - delta) * p.scale);
         }
       });
-      collect(gradient, words.count, queries, rows.count, C, key_sums, later);
-      const Rows result = grad_queries.place(rows, result_buffer);
-      spread(gradient, words.count, sentence.keys, rows.count, C, result);
+      collect(gradient, words.count, queries, rows.count, C, key_sums, later, next_queries.part(0, 2));
+      const RowsOf<E> result = grad_queries.place(rows, result_buffer);
+      spread(gradient, words.count, sentence.keys, rows.count, C, result, next_queries.part(1, 2));
       grad_queries.commit(rows, result);
     });
     sentence.zero_dead_queries(p.grad_queries, C, chunk);
@@ -180,6 +201,16 @@ void word_attention_backward(const WordAttentionBackward& p) {
   });
   grad_keys.merge();
   grad_values.merge();
+}
+
+void word_attention(const WordAttentionForward& p) {
+  with_element(p.queries.dtype, [&]<class E>() { word_attention_on<E>(p); });
+}
+
+void word_attention_backward(const WordAttentionBackward& p) {
+  with_element(p.queries.dtype, [&]<class E>() {
+    p.query_count <= kTile ? word_attention_backward_on<E, E>(p) : word_attention_backward_on<E, float>(p);
+  });
 }
 
 }  // namespace

@@ -7,31 +7,33 @@
 namespace refseg::cpu {
 namespace {
 
-void word_linear(const WeightProducts& p) {
+template <class E>
+void word_linear_on(const WeightProducts& p) {
   const int64_t C = p.columns, T = p.word_count;
   // The chunks are equal, and each costs a set of partial sums.
   const Chunks chunks(1, p.rows, T * C, 1);
   const WordSums collected(chunks, p.collected, p.word_mask, T, C);
   const RealWords real(p.word_mask, 0, T);
   const RowSet words = real.rows();
-  RowBuffer word_buffer(words.count, C);
-  const Rows by_column = p.by_column.data ? word_buffer.get() : Rows{};
+  RowBufferOf<E> word_buffer(words.count, C);
+  const RowsOf<E> by_column = p.by_column.data ? word_buffer.get() : RowsOf<E>{};
   if (p.by_column.data) Matrix(p.by_column, 0, C).copy_to(by_column, words);
   chunks.run([&](int64_t, int64_t chunk, RowSet weight_rows) {
-    RowBuffer sum_buffer(words.count, C), tile_buffer(kTile, C), table_buffer(words.count, kTile);
+    RowBufferOf<E> tile_buffer(kTile, C);
+    RowBuffer sum_buffer(words.count, C), table_buffer(words.count, kTile);
     const Rows sums = p.collected.data ? collected.begin(0, chunk, words, sum_buffer) : Rows{};
     const Rows table = table_buffer.get();
-    const Matrix dotted(p.dotted, 0, p.rows), spread_out(p.spread, 0, C);
+    const Matrix weight(p.weight, 0, C), dotted(p.dotted, 0, p.rows), spread_out(p.spread, 0, C);
     for_tiles(weight_rows, [&](RowSet rows, bool later) {
-      const Rows tile = Matrix(p.weight, 0, C).read(rows, tile_buffer);
+      const RowsOf<E> tile = weight.read(rows, tile_buffer);
       if (p.dotted.data) {
-        dots(by_column, words.count, tile, rows.count, C, table);
+        dots(by_column, words.count, tile, rows.count, C, table, weight.after(rows));
         dotted.columns(rows.first, rows.count).write(words, table);
       }
       if (p.by_row.data) Matrix(p.by_row, 0, p.rows).columns(rows.first, rows.count).copy_to(table, words);
-      if (p.collected.data) collect(table, words.count, tile, rows.count, C, sums, later);
+      if (p.collected.data) collect(table, words.count, tile, rows.count, C, sums, later, weight.after(rows));
       if (p.spread.data) {
-        const Rows result = spread_out.place(rows, tile_buffer);
+        const RowsOf<E> result = spread_out.place(rows, tile_buffer);
         spread(table, words.count, by_column, rows.count, C, result);
         spread_out.commit(rows, result);
       }
@@ -40,6 +42,10 @@ void word_linear(const WeightProducts& p) {
     if (p.collected.data) collected.end(0, words, sums);
   });
   if (p.collected.data) collected.merge();
+}
+
+void word_linear(const WeightProducts& p) {
+  with_element(p.weight.dtype, [&]<class E>() { word_linear_on<E>(p); });
 }
 
 }  // namespace

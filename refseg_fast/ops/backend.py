@@ -1,6 +1,7 @@
 """What a backend is, and the ones that are compiled libraries."""
 
 import functools
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -102,21 +103,22 @@ class CpuBackend(NativeBackend):
         return self.library.instruction_sets().split()
 
 
-def long_in_bfloat16(least_words: int) -> Callable[[Sizes, torch.dtype], bool]:
-    """When a CPU kernel, which computes in float32, loses to the processor's bfloat16 products."""
+def long_in_bfloat16(
+    with_amx: int, with_dot_products: float = math.inf
+) -> Callable[[Sizes, torch.dtype], bool]:
+    """From how many words a CPU kernel loses to torch's bfloat16 products, by what the processor has."""
 
     def loses(sizes: Sizes, dtype: torch.dtype) -> bool:
         # Compiled, a choice by length would mean a recompile. A fused norm saves more than the products lose.
         if dtype != torch.bfloat16 or torch.compiler.is_compiling() or sizes.normalizes:
             return False
-        work = sizes.batch * sizes.words * sizes.rows * sizes.channels
-        if (
-            sizes.words < least_words
-            or work < _BFLOAT16_WORK
-            or not torch.cpu.get_capabilities().get("avx512_bf16")
-        ):
+        if sizes.words < with_amx or sizes.batch * sizes.words * sizes.rows * sizes.channels < _BFLOAT16_WORK:
             return False
-        return sizes.word_mask is None or int(sizes.word_mask.count_nonzero()) >= least_words * sizes.batch
+        has = torch.cpu.get_capabilities()
+        least = with_amx if has.get("amx_bf16") else with_dot_products if has.get("avx512_bf16") else math.inf
+        if sizes.words < least or torch.backends.cpu.get_cpu_capability() != "AVX512":
+            return False
+        return sizes.word_mask is None or int(sizes.word_mask.count_nonzero()) >= least * sizes.batch
 
     return loses
 

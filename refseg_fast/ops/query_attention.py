@@ -89,6 +89,7 @@ _OPERATOR = Operator(
     results=["output", "weights"],
     formula=_formula,
     fake=word_attention_fake,
+    kept_results=["weights"],
     sizes=word_attention_sizes,
     cases={"query_attention": word_attention_case},
     kernels={"cpu": Kernel(long_in_bfloat16(26)), "cuda": Kernel(), "triton": Kernel()},

@@ -57,5 +57,5 @@ _OPERATOR = Operator(
     fake=_fake,
     sizes=_sizes,
     cases={"word_linear": _case, "word_linear_transposed": functools.partial(_case, transposed=True)},
-    kernels={"cpu": Kernel(long_in_bfloat16(32))},
+    kernels={"cpu": Kernel(long_in_bfloat16(32, with_dot_products=128))},
 )

@@ -77,9 +77,20 @@ def test_gather_attention_stays_float32(target, dtype):
 
 
 def test_long_bfloat16_sentences_go_to_the_faster_library(monkeypatch):
-    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": True})
     inputs = torch.ones(2, 30, 1600), torch.ones(2, 30, 256, dtype=torch.bfloat16)
-    assert ops.backend_for("distribute", *inputs) == "torch"
+    words, weight = (torch.ones(*shape, 256, dtype=torch.bfloat16) for shape in [(8, 20), (256,)])
+    for held_to, has, expected in [
+        ("AVX512", [], ["cpu", "cpu"]),
+        ("AVX2", ["avx512_bf16", "amx_bf16"], ["cpu", "cpu"]),
+        ("AVX512", ["avx512_bf16"], ["cpu", "torch"]),
+        ("AVX512", ["avx512_bf16", "amx_bf16"], ["torch", "torch"]),
+    ]:
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda held_to=held_to: held_to)
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda has=has: dict.fromkeys(has, True))
+        assert [
+            ops.backend_for("distribute", *inputs),
+            ops.backend_for("word_linear", words, weight),
+        ] == expected
     assert ops.backend_for("distribute", *inputs, normalize=True) == "cpu"
     assert ops.backend_for("distribute", *inputs, word_mask=(torch.arange(30) < 4).expand(2, -1)) == "cpu"
     with ops.use_backend("cpu"):

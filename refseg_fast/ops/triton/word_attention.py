@@ -262,6 +262,7 @@ def query_attention(
 def query_attention_backward(
     grad_output: Tensor | None,
     grad_weights: Tensor | None,
+    _weights: Tensor,
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
