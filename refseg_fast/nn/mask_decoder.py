@@ -7,8 +7,9 @@ from torch import Tensor, nn
 from refseg_fast import ops
 from refseg_fast.nn.casts import cast_together, cast_weight
 from refseg_fast.nn.conv_block import ConvBlock
-from refseg_fast.nn.layers import is_plain, is_plain_conv, project
+from refseg_fast.nn.layers import is_plain, is_plain_conv, project, runs_eagerly_on_cpu
 from refseg_fast.nn.layout import as_rows
+from refseg_fast.ops.convolve import upsampled_conv2d
 
 
 class MaskDecoder(nn.Module):
@@ -36,10 +37,18 @@ def _upsampled_block(block: Any, features: Tensor, readout: nn.Module | None = N
 
 def _upsampled_conv(weight: Tensor, features: Tensor) -> Tensor:
     """×2 nearest and then a 3×3 convolution, without the upsampled image."""
+    pixels, filters = features.permute(0, 2, 3, 1), weight.permute(0, 2, 3, 1)
+    if runs_eagerly_on_cpu(features) and _winograd_pays(pixels, filters):
+        return ops.convolve(pixels, filters, upsample=True).permute(0, 3, 1, 2)
     if ops.backend_for("sum_taps", features) != "torch":
         taps = project(as_rows(features), weight.permute(2, 3, 0, 1).flatten(0, 2))
         return ops.sum_taps(taps.unflatten(1, features.shape[2:])).permute(0, 3, 1, 2)
-    # Without that kernel: one transposed convolution, and 4/9 of the multiplications. Each of its 4×4 taps is
-    # the sum of a 2×2 window of the nine. The ONNX exporter would silently drop a `divisor_override`.
-    taps = 4 * F.avg_pool2d(weight.flip(2, 3), 2, stride=1, padding=1)
-    return F.conv_transpose2d(features, taps.transpose(0, 1), stride=2, padding=1)
+    return upsampled_conv2d(features, weight)
+
+
+def _winograd_pays(pixels: Tensor, filters: Tensor) -> bool:
+    """It takes 25 products where the nine taps take 36, but in float32, which a wide layer notices."""
+    is_wide_bfloat16 = pixels.dtype == torch.bfloat16 and pixels.shape[3] > 128
+    if is_wide_bfloat16 and torch.cpu.get_capabilities().get("avx512_bf16"):
+        return False
+    return ops.backend_for("convolve", pixels, filters) != "torch"

@@ -15,7 +15,13 @@ from refseg_fast.ops.operator import Operator
 
 
 def convolve(
-    pixels: Tensor, weight: Tensor, bias: Tensor | None = None, *, stride: int = 1, dilation: int = 1
+    pixels: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    stride: int = 1,
+    dilation: int = 1,
+    upsample: bool = False,
 ) -> Tensor:
     """A convolution with a square filter of odd size K, padded so that stride 1 keeps the image's size.
 
@@ -26,13 +32,16 @@ def convolve(
         pixels: `[B,H,W,C]`.
         weight: `[D,K,K,C]`. It need not be cast for half precision.
         bias: `[D]`.
+        upsample: doubles the image first, by repeating its pixels. It needs K = 3, and no stride or dilation.
     """
     pixels, weight = _checked("convolve", pixels, weight, stride, dilation)
+    if upsample and (weight.shape[1], stride, dilation) != (3, 1, 1):
+        raise ValueError("convolve upsamples only before a 3×3 filter without a stride or a dilation")
     bias = weight.new_empty(0) if bias is None else _per_output("convolve", weight, bias)[0]
     needs_grad = pixels.requires_grad and torch.is_grad_enabled()
     if needs_grad and (stride > 1 or weight.shape[1] > 3):
-        return _CONVOLVE.by_formula(pixels, weight, bias, stride, dilation, needs_grad)
-    return _CONVOLVE(pixels, weight, bias, stride, dilation, needs_grad)
+        return _CONVOLVE.by_formula(pixels, weight, bias, stride, dilation, upsample, needs_grad)
+    return _CONVOLVE(pixels, weight, bias, stride, dilation, upsample, needs_grad)
 
 
 def frozen_convolve(
@@ -93,12 +102,30 @@ def _per_output(name: str, weight: Tensor, *vectors: Tensor) -> list[Tensor]:
     return [vector if vector.dtype == dtype else vector.to(dtype) for vector in vectors]
 
 
-def _formula(pixels: Tensor, weight: Tensor, bias: Tensor, stride: int, dilation: int, _: bool) -> Tensor:
+def upsampled_conv2d(image: Tensor, filters: Tensor, bias: Tensor | None = None) -> Tensor:
+    """×2 nearest and then `F.conv2d` with 3×3 filters, as one transposed convolution with 4/9 of the work."""
+    # Each of its 4×4 taps is the sum of a 2×2 window of the nine. The ONNX exporter would silently drop a
+    # `divisor_override`.
+    taps = 4 * F.avg_pool2d(filters.flip(2, 3), 2, stride=1, padding=1)
+    return F.conv_transpose2d(image, taps.transpose(0, 1), bias, stride=2, padding=1)
+
+
+def _formula(
+    pixels: Tensor, weight: Tensor, bias: Tensor, stride: int, dilation: int, upsample: bool, _: bool
+) -> Tensor:
     image, filters = pixels.permute(0, 3, 1, 2), weight.permute(0, 3, 1, 2).to(pixels.dtype)
-    added = bias.to(pixels.dtype) if bias.numel() else None
-    return F.conv2d(image, filters, added, stride, weight.shape[1] // 2 * dilation, dilation).permute(
-        0, 2, 3, 1
-    )
+    added, padding = bias.to(pixels.dtype) if bias.numel() else None, weight.shape[1] // 2 * dilation
+    if upsample:
+        return upsampled_conv2d(image, filters, added).permute(0, 2, 3, 1)
+    return F.conv2d(image, filters, added, stride, padding, dilation).permute(0, 2, 3, 1)
+
+
+def _fake(
+    pixels: Tensor, weight: Tensor, _: Tensor, stride: int, __: int, upsample: bool, ___: bool
+) -> Tensor:
+    batch, height, width, outputs = _result_shape(pixels, weight, stride)
+    scale = 2 if upsample else 1
+    return pixels.new_empty(batch, height * scale, width * scale, outputs)
 
 
 def _frozen_formula(
@@ -115,7 +142,7 @@ def _frozen_formula(
     slope: float,
     shortcut_last: bool,
 ) -> Tensor:
-    convolved = _formula(pixels, weight, weight.new_empty(0), stride, dilation, False)
+    convolved = _formula(pixels, weight, weight.new_empty(0), stride, dilation, False, False)
     inputs = (convolved.flatten(1, 2), mean, variance, gain, bias)
     added = None if shortcut is None else shortcut.flatten(1, 2)
     return frozen_norm(*inputs, added, eps=eps, slope=slope, shortcut_last=shortcut_last).reshape_as(
@@ -145,9 +172,9 @@ def _image_and_weight(draw: Draw, size: int) -> list[Tensor]:
     return [pixels, weight.to(torch.promote_types(draw.dtype, torch.float32))]
 
 
-def _case(draw: Draw, size: int, dilation: int = 1) -> Inputs:
+def _case(draw: Draw, size: int, **options: int) -> Inputs:
     pixels, weight = _image_and_weight(draw, size)
-    return [pixels, weight, *([draw.weights(len(weight))] if dilation == 1 else [])], {"dilation": dilation}
+    return [pixels, weight, *([] if options else [draw.weights(len(weight))])], options
 
 
 def _frozen_case(draw: Draw, size: int, stride: int, shortcut_last: bool) -> Inputs:
@@ -164,14 +191,15 @@ _TYPICAL_SHAPE = Shape(batch=8, words=256, rows=676, channels=256)
 _CONVOLVE = Operator(
     "convolve",
     differentiable=["pixels", "weight", "bias"],
-    options=["int stride", "int dilation", "bool pixels_need_grad"],
+    options=["int stride", "int dilation", "bool upsample", "bool pixels_need_grad"],
     results=["convolved"],
     formula=_formula,
-    fake=lambda pixels, weight, _, stride, *__: pixels.new_empty(_result_shape(pixels, weight, stride)),
+    fake=_fake,
     sizes=_sizes,
     cases={
         "convolve": functools.partial(_case, size=3),
         "convolve_dilated": functools.partial(_case, size=3, dilation=2),
+        "convolve_upsampled": functools.partial(_case, size=3, upsample=True),
         "convolve_pointwise": functools.partial(_case, size=1),
     },
     kernels=_KERNELS,

@@ -20,8 +20,9 @@ def layer(batch, height, width, inputs, outputs, size, dtype):
     return pixels, weight.float(), bias.float()
 
 
-def torch_s(pixels, weight, bias, stride=1, dilation=1):
+def torch_s(pixels, weight, bias, stride=1, dilation=1, upsample=False):
     image, filters = pixels.double().movedim(3, 1), weight.double().movedim(3, 1)
+    image = F.interpolate(image, scale_factor=2) if upsample else image
     padding = weight.shape[1] // 2 * dilation
     return F.conv2d(image, filters, bias.double(), stride, padding, dilation).movedim(1, 3)
 
@@ -78,6 +79,12 @@ def test_any_geometry(cpu_target, dtype, sizes, stride, dilation):
 )
 def test_work_that_is_cut_into_blocks(cpu_target, dtype, sizes, stride):
     check(sizes, dtype, stride=stride)
+
+
+@each_dtype
+@pytest.mark.parametrize("sizes", [(1, 1, 1, 3, 2), (2, 7, 4, 17, 70), (1, 20, 21, 141, 9)], ids=str)
+def test_upsampling(cpu_target, dtype, sizes):
+    check((*sizes, 3), dtype, upsample=True)
 
 
 @each_dtype

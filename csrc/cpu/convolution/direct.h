@@ -69,7 +69,7 @@ class Direct {
  public:
   static constexpr bool kPaired = Paired;
   static constexpr int64_t kProducts = 1, kWeightSquares = 1;
-  static constexpr Blocking kBlocking{.depth = kPaired ? 1024 : 512, .floats = 1 << 19, .side = 1024};
+  static constexpr Blocking kBlocking{.depth = kPaired ? 1024 : 512, .side = 1024};
 
   explicit Direct(const Convolution& p) : p_(p) {}
 

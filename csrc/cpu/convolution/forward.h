@@ -6,6 +6,9 @@
 namespace refseg::cpu {
 namespace {
 
+// What a task holds of packed inputs and sums: 8 MB.
+constexpr int64_t kTaskFloats = 1 << 21;
+
 // The weights of the panel of outputs from `first` on.
 INLINE Upcoming weights_of(const ConvolutionForward& p, int64_t first, int64_t end, int64_t fetches) {
   const int64_t outputs = min(kPanel, end - first), inputs = p.size * p.size * p.in_channels;
@@ -73,7 +76,7 @@ void convolve_by(const Method& method, const ConvolutionForward& p) {
   const int64_t tiles = method.tiles(), depth = method.depth(), width = p.out_channels;
   const int64_t threads = threads_for(P * (tiles + kPanelRows) * depth * width);
   // Many tiles to a task repay the packing of the weights. Few weights are cheap to pack again.
-  const int64_t fitting = max<int64_t>(24, Method::kBlocking.floats / (P * (depth + kPanel)));
+  const int64_t fitting = max<int64_t>(24, kTaskFloats / (P * (depth + kPanel)));
   const int64_t groups = ceil_div(tiles, min<int64_t>(fitting, P * depth * width <= 1 << 17 ? 192 : 1024));
 
   // Of the ways to cut tiles and outputs so that every thread has as much, the one that packs least again.

@@ -16,14 +16,16 @@ constexpr int64_t kLeastWinogradPixels = 15 * 15;
 
 template <class Body>
 void with_method(const Convolution& p, bool mirrored, Body body) {
+  if (p.out_height > p.height) return body(Winograd<Upsampling>(p));
   const bool paired = kMultipliesPairs && p.dtype == DType::bfloat16;
   const bool pays =
       p.in_channels >= kLeastWinogradChannels && (!paired || p.height * p.width >= kLeastWinogradPixels);
-  if (p.size == 3 && p.stride == 1 && (pays || mirrored)) return body(Winograd(p));
+  if (p.size == 3 && p.stride == 1 && (pays || mirrored)) return body(Winograd<Plain>(p));
   paired ? body(Direct<kMultipliesPairs>(p)) : body(Direct<false>(p));
 }
 
 void convolve(const ConvolutionForward& p) {
+  if (p.mirrored && p.out_height < p.height) return convolve_by(Winograd<Pooling>(p), p);
   with_method(p, p.mirrored, [&](const auto& method) { convolve_by(method, p); });
 }
 

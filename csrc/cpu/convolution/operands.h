@@ -11,14 +11,15 @@
 #include "cpu/convolution/problems.h"
 #include "cpu/frozen_norm.h"
 
+#define NO_UNROLL _Pragma("GCC unroll 1")
+
 namespace refseg::cpu {
 namespace {
 
 // How large a method's pieces of work are.
 struct Blocking {
-  int64_t depth;   // Of one pass of the forward. At most kLongestRun.
-  int64_t floats;  // What a task of the forward holds of inputs and sums.
-  int64_t side;    // Of a task's block of the weight gradient. At most kLongestRun.
+  int64_t depth;  // Of one pass of the forward. At most kLongestRun.
+  int64_t side;   // Of a task's block of the weight gradient. At most kLongestRun.
 };
 
 constexpr int64_t kLongestRun = 1024;

@@ -18,10 +18,12 @@ class ConvolutionOperators {
   }
 
   static Convolution read(const Call& call, Tensor& pixels, const Tensor& weight, int64_t stride,
-                          int64_t dilation) {
+                          int64_t dilation, bool upsample = false) {
     STD_TORCH_CHECK(pixels.dim() == 4 && weight.dim() == 4 && pixels.numel() > 0 && weight.numel() > 0,
                     "the kernels take no empty tensors");
     STD_TORCH_CHECK(weight.size(1) % 2 == 1 && stride > 0 && dilation > 0, "no such convolution");
+    STD_TORCH_CHECK(!upsample || (weight.size(1) == 3 && stride == 1 && dilation == 1),
+                    "no such convolution");
     const Matrices image = call.read(contiguous(pixels), pixels.sizes());
     const int64_t height = pixels.size(1), width = pixels.size(2);
     return {pixels.size(0),
@@ -32,8 +34,8 @@ class ConvolutionOperators {
             weight.size(1),
             stride,
             dilation,
-            (height - 1) / stride + 1,
-            (width - 1) / stride + 1,
+            upsample ? 2 * height : (height - 1) / stride + 1,
+            upsample ? 2 * width : (width - 1) / stride + 1,
             image.dtype,
             image.data,
             nullptr};
@@ -55,9 +57,10 @@ class ConvolutionOperators {
     return result;
   }
 
-  static Tensor convolve(Tensor pixels, Tensor weight, Tensor bias, int64_t stride, int64_t dilation, bool) {
+  static Tensor convolve(Tensor pixels, Tensor weight, Tensor bias, int64_t stride, int64_t dilation,
+                         bool upsample, bool) {
     const Call call(pixels);
-    ConvolutionForward p{read(call, pixels, weight, stride, dilation), nullptr};
+    ConvolutionForward p{read(call, pixels, weight, stride, dilation, upsample), nullptr};
     p.weight = read_weight(call, weight, p);
     if (bias.numel()) p.shifts = call.read_floats(contiguous(bias), {p.out_channels});
     return run(call, p);
@@ -65,9 +68,9 @@ class ConvolutionOperators {
 
   static std::tuple<Tensor, Tensor, Tensor> convolve_backward(Tensor grad, Tensor pixels, Tensor weight,
                                                               Tensor bias, int64_t stride, int64_t dilation,
-                                                              bool pixels_need_grad) {
+                                                              bool upsample, bool pixels_need_grad) {
     const Call call(pixels);
-    WeightGradient p{read(call, pixels, weight, stride, dilation), nullptr, nullptr};
+    WeightGradient p{read(call, pixels, weight, stride, dilation, upsample), nullptr, nullptr};
     const float* weights = read_weight(call, weight, p);
     p.result = read_like_result(call, grad, p);
     Tensor grad_weight = call.allocate_floats(p.grad_weight, weight.sizes());
@@ -80,6 +83,8 @@ class ConvolutionOperators {
     STD_TORCH_CHECK(stride == 1 && p.size <= 3, "the pixels have a gradient for sizes 1 and 3 at stride 1");
     ConvolutionForward back{p, weights, true};
     std::swap(back.in_channels, back.out_channels);
+    std::swap(back.height, back.out_height);
+    std::swap(back.width, back.out_width);
     back.image = p.result;
     return {run(call, back), grad_weight, grad_bias};
   }
@@ -110,11 +115,11 @@ class ConvolutionOperators {
  public:
   static void define(torch::stable::detail::StableLibrary& library) {
     library.def(
-        "convolve(Tensor pixels, Tensor weight, Tensor bias, int stride, int dilation, bool pixels_need_grad)"
-        " -> Tensor");
+        "convolve(Tensor pixels, Tensor weight, Tensor bias, int stride, int dilation, bool upsample,"
+        " bool pixels_need_grad) -> Tensor");
     library.def(
         "convolve_backward(Tensor grad, Tensor pixels, Tensor weight, Tensor bias, int stride, int dilation,"
-        " bool pixels_need_grad) -> (Tensor, Tensor, Tensor)");
+        " bool upsample, bool pixels_need_grad) -> (Tensor, Tensor, Tensor)");
     library.def(
         "frozen_convolve(Tensor pixels, Tensor weight, Tensor mean, Tensor variance, Tensor gain,"
         " Tensor bias, Tensor? shortcut, int stride, int dilation, float eps, float slope,"

@@ -62,11 +62,7 @@ struct Panel {
 
 template <bool Paired, int Rows, int Vectors>
 __attribute__((noinline)) void multiply_rows(const Panel& p, const float* left, float* sums) {
-  Vec total[Rows][Vectors];
-  UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < Vectors; ++v) total[r][v] =
-        p.adds ? load(sums + r * kPanel + v * kLanes) : Vec{};
-  }
+  Vec total[Rows][Vectors] = {};
   const float *right = p.right, *end = right + p.depth * kPanel, *ahead = left + 2 * Rows * p.row_stride;
   do {
     __builtin_prefetch(ahead, 0, 2);
@@ -88,8 +84,12 @@ __attribute__((noinline)) void multiply_rows(const Panel& p, const float* left, 
     right += kPanel;
     ahead += Rows;
   } while (right != end);
+  const bool adds = p.adds;
   UNROLL for (int r = 0; r < Rows; ++r) {
-    UNROLL for (int v = 0; v < Vectors; ++v) store(sums + r * kPanel + v * kLanes, total[r][v]);
+    UNROLL for (int v = 0; v < Vectors; ++v) {
+      float* sum = sums + r * kPanel + v * kLanes;
+      store(sum, adds ? total[r][v] + load(sum) : total[r][v]);
+    }
   }
 }
 
@@ -105,7 +105,7 @@ INLINE void multiply_some_rows(const Panel& p, int64_t first, int64_t rows) {
   multiply_rows<Paired, Rows, Vectors>(p, p.left + first * p.row_stride, p.sums + first * kPanel);
 }
 
-// A sum is one chain in the order of the depth, so no way of cutting the work changes a bit of it.
+// A row's sums do not depend on the other rows, so no way of sharing them out changes a bit.
 template <bool Paired>
 void multiply_panel(const Panel& p, Upcoming& upcoming) {
   for (int64_t row = 0; row < p.rows;) {

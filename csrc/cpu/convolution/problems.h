@@ -5,7 +5,8 @@
 
 namespace refseg::cpu {
 
-// A square filter of odd size, whose padding keeps the image's size at stride 1.
+// A square filter of odd size, whose padding keeps the image's size at stride 1. With a 3×3 filter, the image
+// may be doubled in size first: then the result is larger, and in the image's gradient smaller.
 struct Convolution {
   int64_t batch, height, width, in_channels, out_channels, size, stride, dilation, out_height, out_width;
   DType dtype;

@@ -19,7 +19,7 @@ INLINE void pair_rows(Packed matrix, int64_t rows, int64_t columns) {
 // A task's work: some tiles' share of one block of the gradient.
 template <class Method>
 void sum_block(const Method& method, float* grad_weight, RowSet tiles, RowSet outputs, RowSet channels) {
-  constexpr int64_t P = Method::kProducts, kStep = Method::kPaired ? 192 : 96;
+  constexpr int64_t P = Method::kProducts, kStep = Method::kPaired ? 256 : 128;
   const int64_t step = ceil_div(tiles.count, ceil_div(tiles.count, kStep)),
                 panels = ceil_div(channels.count, kPanel);
   const int64_t gradient_row = odd_lines(outputs.count), gradient_floats = odd_lines(step * gradient_row);
