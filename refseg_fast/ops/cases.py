@@ -62,6 +62,10 @@ class Case:
     inputs: list[Tensor]
     options: dict[str, Any]
 
+    @property
+    def declaration(self) -> Any:
+        return OPERATORS[self.operator.replace("tree_adjacency", "propagate")]
+
     def map(self, change: Callable[[Tensor], Tensor]) -> "Case":
         """The same call with every floating input changed."""
         return dataclasses.replace(
@@ -74,7 +78,7 @@ class Case:
 
     def run(self, backend: str | None, grads: Sequence[Tensor | None]) -> list[Tensor]:
         """The results, then the inputs' gradients. A result whose gradient is None goes unused."""
-        differentiable = OPERATORS[self.operator.replace("tree_adjacency", "propagate")].differentiable_count
+        differentiable = self.declaration.differentiable_count
         case = self.map(lambda t: t.detach().requires_grad_(differentiable > 0))
         with use_backend(backend):
             results = case.forward()
@@ -131,7 +135,7 @@ def relative_error(case: Case, backend: str | None, grads: Sequence[Tensor | Non
     wide = case.map(Tensor.float).run("torch", grads)
     plain = [rounded.copy_(t) for rounded, t in zip(case.run("torch", grads), wide, strict=True)]
     dtype = plain[0].dtype
-    rounding = (32 if dtype == torch.float32 else 2) * torch.finfo(dtype).eps
+    rounding = (case.declaration.float32_roundings if dtype == torch.float32 else 2) * torch.finfo(dtype).eps
     if dtype == torch.float32 and plain[0].is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
         rounding = 4 * torch.finfo(torch.float16).eps  # TF32 has float16's digits, and may truncate to them.
     if backend == "torch" and dtype == torch.bfloat16:

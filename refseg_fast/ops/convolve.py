@@ -186,6 +186,8 @@ def _frozen_case(draw: Draw, size: int, stride: int, shortcut_last: bool) -> Inp
 
 
 _KERNELS = {"cpu": Kernel(loses=lambda _, dtype: _torch_is_faster(dtype))}
+# Winograd's transforms add and subtract terms that are larger than the result.
+_WINOGRAD_ROUNDINGS = 128
 _TYPICAL_SHAPE = Shape(batch=8, words=256, rows=676, channels=256)
 
 _CONVOLVE = Operator(
@@ -204,6 +206,7 @@ _CONVOLVE = Operator(
     },
     kernels=_KERNELS,
     typical_shape=_TYPICAL_SHAPE,
+    float32_roundings=_WINOGRAD_ROUNDINGS,
 )
 
 _FROZEN_CONVOLVE = Operator(
@@ -224,4 +227,5 @@ _FROZEN_CONVOLVE = Operator(
     },
     kernels=_KERNELS,
     typical_shape=_TYPICAL_SHAPE,
+    float32_roundings=_WINOGRAD_ROUNDINGS,
 )

@@ -37,6 +37,7 @@ class Operator:
         dtype_input: Which input has the dtype that the operator computes in.
         trial_shape: Where kernels are compared with the formula on a new card.
         typical_shape: Where `check --tune` times them.
+        float32_roundings: How many roundings of a tensor's largest value a kernel may be off, in float32.
         linear_backward_fake: Marks a linear operator of one tensor, whose backward takes the gradient alone.
     """
 
@@ -57,11 +58,13 @@ class Operator:
         dtype_input: int = 0,
         trial_shape: Shape = TRIAL_SHAPE,
         typical_shape: Shape = Shape(batch=8, words=20, rows=1600, channels=1000),  # noqa: B008 - a tuple
+        float32_roundings: int = 32,
         linear_backward_fake: Callable[[Tensor], Tensor] | None = None,
     ) -> None:
         self.name, self.backward_name = name, f"{name}_backward"
         self.formula, self.sizes, self.cases, self.kernels = formula, sizes, cases, kernels
         self.dtype_input, self.trial_shape, self.typical_shape = dtype_input, trial_shape, typical_shape
+        self.float32_roundings = float32_roundings
         self.differentiable_count = len(differentiable)
         self.tensor_count = len(differentiable) + len(others)
         self.is_linear = linear_backward_fake is not None
