@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 import torch
@@ -24,6 +24,16 @@ Predictor = Any
 
 # The CRF's widths are in pixels of LSCM's input.
 LSCM_SIDE = 320
+
+
+@runtime_checkable
+class Exported(Protocol):
+    """What scoring needs of a segmenter that runs in an engine, besides its `predict`."""
+
+    engine: str
+    checkpoint: Any
+
+    def with_precision(self, precision: str) -> Any: ...
 
 
 @dataclass

@@ -20,7 +20,7 @@ from refseg_fast.inference.segmenter import load
 from refseg_fast.models.registry import MODELS, ModelChoice
 from refseg_fast.pictures.page import write_page
 from refseg_fast.scoring.comparison import Run, new_file, page_path, section
-from refseg_fast.scoring.predictors import MaskFolder, Predictor
+from refseg_fast.scoring.predictors import Exported, MaskFolder, Predictor
 from refseg_fast.scoring.samples import Samples, open_dataset
 from refseg_fast.scoring.scorer import ScoringConfig, check_predictor, checked_columns, score
 from refseg_fast.scoring.scores import Scores
@@ -69,7 +69,11 @@ def evaluate(
             check_predictor(predict, config)
         # The first run says what the data is, and all are scored on the same samples.
         first = next(iter(predictors.values()))
-        loaded, run = (first.checkpoint, run_settings(checkpoints[0])) if checkpoints else (None, {})
+        loaded, run = first.checkpoint if checkpoints else None, {}
+        if isinstance(first, Exported):
+            run = {"val_split": first.checkpoint.training.get("val_split", "val")}
+        elif loaded:
+            run = run_settings(checkpoints[0])
         splits = _open_splits(data, _listed(split), loaded, run, made)
         _check(predictors, splits, by)
         scored = []
@@ -118,7 +122,7 @@ def _lines(run: Run) -> Iterator[str]:
 
 
 def _predictors(
-    checkpoints: list[Any], folders: list[Any], model: ModelChoice | None, device: torch.device
+    checkpoints: list[Any], folders: list[Any], model: ModelChoice | None, device: str | torch.device
 ) -> dict[str, Predictor]:
     """By the names that the user wrote."""
     names = [str(path) for path in (*checkpoints, *folders)]
@@ -137,7 +141,10 @@ def _predictors(
 
 
 def _is_built_in(checkpoint: str | Path) -> bool:
-    return read_description(checkpoint)["config"].get("model") in MODELS
+    """True for an export too. What is neither is refused when it is loaded."""
+    with contextlib.suppress(InputError):
+        return read_description(checkpoint)["config"].get("model") in MODELS
+    return True
 
 
 def _check(predictors: dict[str, Predictor], splits: list[Samples], by: str | Sequence[str]) -> None:
@@ -182,10 +189,11 @@ def _open_splits(
 
 
 @contextlib.contextmanager
-def _process_device(name: str) -> Iterator[torch.device]:
+def _process_device(name: str) -> Iterator[str | torch.device]:
     device = devices.pick_device(name)
     if int(os.environ.get("WORLD_SIZE", 1)) == 1:
-        yield device
+        # For an export, "auto" is the CPU even beside a GPU.
+        yield name
         return
     from accelerate import PartialState
 

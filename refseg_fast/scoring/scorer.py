@@ -12,7 +12,7 @@ from refseg_fast.errors import InputError
 from refseg_fast.inference.logits import DEFAULT_BATCH_SIZE
 from refseg_fast.inference.segmenter import Segmenter
 from refseg_fast.scoring.evaluation import score_model, score_photos
-from refseg_fast.scoring.predictors import MaskFolder, Predictor, function_of
+from refseg_fast.scoring.predictors import Exported, MaskFolder, Predictor, function_of
 from refseg_fast.scoring.published import published
 from refseg_fast.scoring.samples import Sample
 from refseg_fast.scoring.scores import Result, Scores, columns_of, summarize
@@ -55,6 +55,8 @@ def score(
     """
     config, checkpoint = from_settings(ScoringConfig, settings), _checkpoint_of(predict)
     check_predictor(predict, config)
+    if isinstance(predict, Exported):
+        predict = predict.with_precision(config.precision)
     split, places = as_split(samples, checkpoint.tokenizer.parser if checkpoint else None)
     columns = checked_columns(by, split)
     if checkpoint:
@@ -91,8 +93,8 @@ def check_predictor(predict: Predictor, config: ScoringConfig) -> None:
         raise InputError(
             "--shuffle_sentences does nothing to --masks, which are scored as they are: leave it out"
         )
-    if config.precision != "float32" and not _checkpoint_of(predict):
-        what = "--masks, which are scored as they are" if is_folder else "anything but a checkpoint"
+    if config.precision != "float32" and not (_checkpoint_of(predict) or isinstance(predict, Exported)):
+        what = "--masks, which are scored as they are" if is_folder else "a function"
         raise InputError(f"--precision does nothing to {what}: leave it out")
 
 
@@ -114,6 +116,17 @@ def _details(
 ) -> Scores:
     if isinstance(predict, MaskFolder):
         return {"masks": str(predict.path)}
+    if isinstance(predict, Exported):
+        export = predict.checkpoint
+        return {
+            "model": export.model,
+            "engine": predict.engine,
+            "int8": export.int8,
+            "seed": export.training.get("seed"),
+            "dtype": config.precision,
+            "shuffled_sentences": config.shuffle_sentences,
+            "images_seen_in_training": split.count_among(export.training_images),
+        }
     if checkpoint is None:
         return {"shuffled_sentences": config.shuffle_sentences}
     model = checkpoint.model.config

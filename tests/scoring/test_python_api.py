@@ -202,7 +202,7 @@ def test_probabilities_go_through_the_protocol():
         (lambda *given: answer(*given) * 3, {}, "from 0 to 3"),
         ("runs/vlt", {}, "a str cannot be scored"),
         (answer, {"by": "colour"}, "no column 'colour': choose from category, light"),
-        (answer, {"precision": "bfloat16"}, "does nothing to anything but a checkpoint"),
+        (answer, {"precision": "bfloat16"}, "does nothing to a function"),
         (answer, {"protocol": "crf"}, "protocol must be"),
     ],
 )
