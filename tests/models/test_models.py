@@ -7,6 +7,7 @@ import torch
 
 from refseg_fast import ops
 from refseg_fast.models import Expressions, build_model, model_preset
+from refseg_fast.models.vlt import transformer
 from refseg_fast.training.objective import build_optimizer, summed_loss
 from refseg_fast.training.recipe import Recipe
 from tests.parity import assert_matches_reference
@@ -154,3 +155,16 @@ for name in expected:
 assert "refseg_fast" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_transformer_drops_its_share_and_keeps_the_mean(dtype):
+    layer, rows = torch.nn.Dropout(0.1), torch.ones(7, 331, 101, dtype=dtype, requires_grad=True)
+    torch.manual_seed(0)
+    dropped = transformer._dropout(layer, rows)
+    torch.testing.assert_close(dropped.unique(), torch.tensor([0, 1 / 0.9], dtype=dtype))
+    # Each random number decides four values.
+    shares = (dropped.flatten()[:-1] == 0).view(-1, 4).float().mean(0)
+    torch.testing.assert_close(shares, torch.full([4], 0.1), rtol=0, atol=0.005)
+    assert torch.equal(torch.autograd.grad(dropped.sum(), rows)[0], dropped)
+    assert transformer._dropout(layer.eval(), rows) is rows
