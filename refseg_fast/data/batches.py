@@ -205,14 +205,23 @@ class ScoringBatches(_Batches):
             placement = View().placement(scene.mask(chosen[0].object).shape, self.image_size)
             shown.append((scene, View()))
             samples += [Sample(scene, e, placement) for e in chosen]
-            rng = np.random.default_rng(group.image)
-            sentences += [self._any_sentence(rng) if self.shuffle_sentences else e.sentence for e in chosen]
+            asked = (
+                unrelated_expressions(self.split, group.image)
+                if self.shuffle_sentences
+                else scene.expressions
+            )
+            sentences += [asked[position].sentence for position in group.expressions]
         images, frames = self._images(planned, shown)
         return ScoringBatch(images, self._expressions(planned, sentences), samples, frames)
 
-    def _any_sentence(self, rng: np.random.Generator) -> Sentence:
-        expressions = self.split.scene(int(rng.integers(self.split.image_count))).expressions
-        return expressions[int(rng.integers(len(expressions)))].sentence
+
+def unrelated_expressions(split: Split, image: int) -> list[Expression]:
+    """One from anywhere in the split for each of the image's own."""
+    rng, drawn = np.random.default_rng(image), []
+    for _ in range(split.expression_counts[image]):
+        expressions = split.scene(int(rng.integers(split.image_count))).expressions
+        drawn.append(expressions[int(rng.integers(len(expressions)))])
+    return drawn
 
 
 @contextlib.contextmanager

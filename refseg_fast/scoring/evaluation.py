@@ -9,13 +9,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from refseg_fast.checkpoints import Checkpoint
-from refseg_fast.data.batches import ScoringBatch, ScoringBatches, loading
+from refseg_fast.data.batches import ScoringBatch, ScoringBatches, loading, unrelated_expressions
 from refseg_fast.data.records import Expression, Scene, Split
 from refseg_fast.data.sampling import scoring_plan
 from refseg_fast.inference.logits import DEFAULT_BATCH_SIZE, coarse_logits
@@ -144,15 +143,6 @@ def score_photos(
             )
             advance()
     return _from_all_processes(results, across_processes)
-
-
-def unrelated_expressions(split: Split, image: int) -> list[Expression]:
-    """One for each of the image's own, drawn as `ScoringBatches` draws them."""
-    rng, drawn = np.random.default_rng(image), []
-    for _ in range(split.expression_counts[image]):
-        expressions = split.scene(int(rng.integers(split.image_count))).expressions
-        drawn.append(expressions[int(rng.integers(len(expressions)))])
-    return drawn
 
 
 def _own_part(work: Sequence[_Item], is_shared: bool) -> Sequence[_Item]:
