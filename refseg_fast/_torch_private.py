@@ -10,12 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
+from torch.utils import _pytree
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # These take a fraction of the time of the public checks, which matters beside a kernel of ten microseconds.
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
 is_jit_tracing = torch._C._is_tracing
+
+# Between nested tuples, lists and dicts, and a list of their leaves with the structure.
+flatten_tree, unflatten_tree = _pytree.tree_flatten, _pytree.tree_unflatten
 
 
 def is_transforming() -> bool:

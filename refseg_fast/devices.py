@@ -62,6 +62,12 @@ def _has_nvidia_gpu() -> bool:
     )
 
 
+def checked_precision(name: str) -> str:
+    if name not in ("auto", *DTYPES):
+        raise InputError(f"unknown precision {name!r}: choose from auto, {', '.join(DTYPES)}")
+    return name
+
+
 def fastest_precision(device: torch.device) -> str:
     if device.type == "cuda":
         return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float16"

@@ -86,3 +86,8 @@ def test_exporting_is_told_from_compiling(strict):
     zero = torch.zeros(1)
     assert Marked()(zero) == torch.compile(Marked(), backend="eager", fullgraph=True)(zero) == 0
     assert torch.export.export(Marked(), (zero,), strict=strict).module()(zero) == 1
+
+
+def test_trees():
+    leaves, structure = private.flatten_tree((1, {"a": [None, 2]}))
+    assert leaves == [1, None, 2] and private.unflatten_tree([3, 4, 5], structure) == (3, {"a": [4, 5]})

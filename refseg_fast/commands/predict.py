@@ -17,7 +17,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "look at, and prints each mask's path.",
     )
     add = parser.add_argument
-    add("checkpoint", help="a run folder or its model.safetensors")
+    add("checkpoint", help="a run folder, its model.safetensors, or an exported folder")
     add("image", help="one or more images, or folders of them")
     add("text", nargs="*", help='one or more phrases, each in quotes: "dog on the left"')
     add("--model", metavar="CLASS", help=cli.MODEL_HELP)
@@ -32,6 +32,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         help="the pixel whose attention --explain shows for VLT (default: the mask's peak)",
     )
     add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--precision", default="auto", help="float32, bfloat16 or float16 (default: the fastest safe one)")
+    add("--engine", default="auto", help="for an exported folder: openvino or onnxruntime")
     arguments = parser.parse_intermixed_args(argv)
 
     from refseg_fast.inference.prediction_files import is_named_as_image, write_predictions
@@ -45,7 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     images, texts = _images_and_texts(arguments.image, arguments.text, is_named_as_image)
     if not texts:
         raise InputError('there is no phrase: after the images, say what to segment, as in "dog on the left"')
-    segmenter = load(arguments.checkpoint, arguments.device, model=arguments.model)
+    loading = {name: getattr(arguments, name) for name in ("device", "model", "precision", "engine")}
+    segmenter = load(arguments.checkpoint, **loading)
     options = {name: getattr(arguments, name) for name in ("out", "rle", "explain", "point")}
     written = write_predictions(segmenter, images, texts, **options, on_mask=_print_path)
     return 1 if written.broken_images else 0

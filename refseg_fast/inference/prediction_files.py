@@ -16,6 +16,7 @@ from refseg_fast.data.image_files import FORMATS, read_image
 from refseg_fast.errors import InputError
 from refseg_fast.files import write_atomically, write_png
 from refseg_fast.inference.explain import draw_explanation
+from refseg_fast.inference.exported import ExportedSegmenter
 from refseg_fast.inference.segmenter import Segmenter
 from refseg_fast.models.vlt.model import VLT
 from refseg_fast.pictures.overlay import overlay
@@ -33,7 +34,7 @@ class WrittenFiles(NamedTuple):
 
 
 def write_predictions(
-    segmenter: Segmenter,
+    segmenter: Segmenter | ExportedSegmenter,
     sources: str | Path | Sequence[str | Path],
     texts: str | Sequence[str],
     out: str | Path,
@@ -44,12 +45,17 @@ def write_predictions(
     on_mask: Callable[[Path], None] | None = None,
 ) -> WrittenFiles:
     """For images and folders. Among several images, a broken one is named, and the others are still done."""
-    if point and not (explain and isinstance(segmenter.model, VLT)):
+    explainer = segmenter if explain and isinstance(segmenter, Segmenter) else None
+    if explain and not explainer:
+        raise InputError("an export has no attention maps: for --explain, give the run folder")
+    if point and not (explainer and isinstance(explainer.model, VLT)):
         raise InputError("--point is for --explain with VLT, and does nothing otherwise: leave it out")
     given = [
         user_path(each, "an image") for each in ([sources] if isinstance(sources, str | Path) else sources)
     ]
     out, written, model = user_path(out, "--out"), WrittenFiles([], []), segmenter.checkpoint.digest()
+    if segmenter.precision != "float32":
+        model += segmenter.precision.encode()
     phrases = segmenter.read(texts)
     for phrase in phrases:
         for note in phrase.notes:
@@ -77,9 +83,9 @@ def write_predictions(
                 segmentation = {"size": mask.shape, "counts": masks.encode(mask)}
                 entry = {"image": str(path), "text": phrase.text, "segmentation": segmentation}
                 write_atomically(out / f"{stem}.rle.json", json.dumps(entry) + "\n")
-            if explain:
+            if explainer:
                 from_point = f".{point[0]}-{point[1]}" if point else ""
-                draw_explanation(out / f"{stem}{from_point}.explain.png", segmenter, image, phrase, point)
+                draw_explanation(out / f"{stem}{from_point}.explain.png", explainer, image, phrase, point)
             written.masks.append(out / f"{stem}.mask.png")
             if on_mask:
                 on_mask(written.masks[-1])

@@ -46,19 +46,19 @@ class _Snapshot:
 class RepeatedLogits:
     """`coarse_logits` for one image, with phrases that are padded to the word limit and by `padded_count`."""
 
-    def __init__(self, model: SegmentationModel) -> None:
-        self.model, self._lock = model, threading.Lock()
+    def __init__(self, model: SegmentationModel, precision: str = "float32") -> None:
+        self.model, self.precision, self._lock = model, precision, threading.Lock()
         self._start_afresh()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RepeatedLogits, (self.model,)
+        return RepeatedLogits, (self.model, self.precision)
 
     def _start_afresh(self) -> None:
         self._snapshot = _Snapshot(self.model)
         self.replayed = Replayed(self._logits, self.model.device, "prediction")
 
     def _logits(self, image: Tensor, *expressions: Tensor) -> Tensor:
-        return coarse_logits(self.model, image, Expressions(*expressions))
+        return coarse_logits(self.model, image, Expressions(*expressions), precision=self.precision)
 
     def __call__(self, image: Tensor, expressions: Expressions) -> Tensor:
         """The logits, on the CPU."""
@@ -73,7 +73,7 @@ class RepeatedLogits:
                 return logits.cpu()
             if self._snapshot.can_replay and len(expressions.tokens) <= DEFAULT_BATCH_SIZE:
                 return self.replayed(*inputs).cpu()
-        return coarse_logits(self.model, image, expressions).cpu()
+        return self._logits(*inputs).cpu()
 
 
 def padded_count(phrases: int) -> int:

@@ -1,9 +1,7 @@
 """`refseg_fast.load(path).predict(image, texts)`."""
 
-import functools
-import warnings
+import copy
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,81 +11,59 @@ from torch import Tensor
 
 from refseg_fast import devices
 from refseg_fast.checkpoints import Checkpoint, load_checkpoint
-from refseg_fast.data.image_files import ImageSource, read_image
 from refseg_fast.data.images import Placement, place, square_image
+from refseg_fast.errors import InputError
 from refseg_fast.graphs import wants_graphs
+from refseg_fast.inference.export_folder import is_export, load_export
+from refseg_fast.inference.exported import ExportedSegmenter
 from refseg_fast.inference.logits import coarse_logits, explained_logits
-from refseg_fast.inference.protocols import original_logits, standard_mask
+from refseg_fast.inference.prediction import BaseSegmenter, Prediction
+from refseg_fast.inference.prediction import PhraseWarning as PhraseWarning
 from refseg_fast.inference.replay import RepeatedLogits, padded_count
 from refseg_fast.models import Expressions
-from refseg_fast.models.registry import ModelChoice
+from refseg_fast.models.registry import MODELS, ModelChoice
 from refseg_fast.text.tokenizer import Phrase
 
-
-class PhraseWarning(UserWarning):
-    """A phrase has words that the model does not know, or more words than it reads."""
-
-
-@dataclass(frozen=True)
-class Prediction:
-    """The masks of E phrases. They are kept small, and expanded to the image's size on access."""
-
-    phrases: Sequence[Phrase]
-    coarse: Tensor
-    placement: Placement
-
-    def mask(self, index: int) -> np.ndarray:
-        """bool `[H,W]` for one phrase, without expanding the others."""
-        return standard_mask(self.coarse[index], self.placement).numpy()
-
-    @functools.cached_property
-    def masks(self) -> np.ndarray:
-        """bool `[E,H,W]`."""
-        return np.stack([self.mask(index) for index in range(len(self.phrases))])
-
-    @functools.cached_property
-    def probabilities(self) -> np.ndarray:
-        """float32 `[E,H,W]`."""
-        return np.stack(
-            [original_logits(logits, self.placement).sigmoid_().numpy() for logits in self.coarse]
-        )
+# On smaller images, bfloat16's casts take longer than its products save.
+LEAST_SIDE_FOR_BFLOAT16 = 128
 
 
-class Segmenter:
-    def __init__(self, checkpoint: Checkpoint, device: torch.device) -> None:
+class Segmenter(BaseSegmenter):
+    def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str = "auto") -> None:
         self.checkpoint, self.tokenizer = checkpoint, checkpoint.tokenizer
         self.model = checkpoint.model.place(device).eval()
-        self._repeated = RepeatedLogits(self.model) if wants_graphs(self.model, device) else None
+        self._use(precision)
 
-    def predict(self, image: ImageSource, texts: str | Sequence[str]) -> Prediction:
-        """Segments what each text names, in a path, a file's bytes, a PIL image or a uint8 array.
+    def _use(self, precision: str) -> None:
+        config, device = self.model.config, self.model.device
+        if devices.checked_precision(precision) == "auto":
+            # Half precision is the default only where its effect on the scores has been measured.
+            is_measured = device.type == "cpu" and config.model in MODELS
+            pays = is_measured and config.image_size >= LEAST_SIDE_FOR_BFLOAT16
+            precision = devices.fastest_precision(device) if pays else "float32"
+        self.precision = precision
+        self._repeated = RepeatedLogits(self.model, precision) if wants_graphs(self.model, device) else None
 
-        Unknown words and a cut to the word limit give a `PhraseWarning`, and are listed in `result.phrases`.
-        """
-        phrases = self.read(texts)
-        for note in (note for phrase in phrases for note in phrase.notes):
-            warnings.warn(note, PhraseWarning, stacklevel=2)
-        return self.segment(read_image(image), phrases)
-
-    def read(self, texts: str | Sequence[str]) -> list[Phrase]:
-        """Parses phrases once, for `segment` to use on any number of images."""
-        return self.tokenizer.read(texts)
+    def with_precision(self, precision: str) -> "Segmenter":
+        other = copy.copy(self)
+        other._use(precision)
+        return other
 
     def segment(self, image: np.ndarray, phrases: Sequence[Phrase]) -> Prediction:
-        """For a uint8 RGB array."""
         if (
             self._repeated is None
             or self._repeated.model is not self.model
             or self.model.device.type != "cuda"
         ):
             placement, square, expressions = self._inputs(image, phrases)
-            return Prediction(phrases, coarse_logits(self.model, square, expressions).cpu(), placement)
+            logits = coarse_logits(self.model, square, expressions, precision=self.precision)
+            return Prediction(phrases, logits.cpu(), placement)
         fillers = [phrases[0]] * (padded_count(len(phrases)) - len(phrases))
         placement, square, expressions = self._inputs(image, [*phrases, *fillers], full_width=True)
         return Prediction(phrases, self._repeated(square, expressions)[: len(phrases)], placement)
 
     def explain(self, image: np.ndarray, phrase: Phrase) -> tuple[Prediction, Any]:
-        """One phrase's mask, and the model's attention maps, or None if it has none."""
+        """One phrase's mask, and the model's attention maps, or None if it has none, in float32."""
         placement, square, expressions = self._inputs(image, [phrase])
         logits = explained_logits(self.model, square, expressions)
         return Prediction([phrase], logits.mask[:, 0].float().cpu(), placement), logits.attention
@@ -102,10 +78,27 @@ class Segmenter:
 
 
 def load(
-    path: str | Path, device: str | torch.device = "auto", *, model: ModelChoice | None = None
-) -> Segmenter:
-    """Opens a run folder, or its model.safetensors alone. By default it runs on the GPU, if there is one.
+    path: str | Path,
+    device: str | torch.device = "auto",
+    *,
+    model: ModelChoice | None = None,
+    precision: str = "auto",
+    engine: str = "auto",
+) -> Segmenter | ExportedSegmenter:
+    """Opens a run folder, its model.safetensors alone, or an exported folder.
 
-    A model of your own needs its class as `model`: nothing that the file names is imported.
+    Args:
+        device: By default the GPU, if there is one. An export runs on the CPU.
+        model: The class of a model of your own: nothing that a checkpoint names is imported.
+        precision: float32, bfloat16 or float16. By default, the fastest that is known to keep the scores.
+        engine: For an export, openvino or onnxruntime. By default, the first of them that is installed.
     """
-    return Segmenter(load_checkpoint(path, model), devices.pick_device(device))
+    if not is_export(path):
+        if engine != "auto":
+            raise InputError(f"--engine is for exported folders, and {path} is not one: leave it out")
+        return Segmenter(load_checkpoint(path, model), devices.pick_device(device), precision)
+    if model is not None:
+        raise InputError(f"{path} is an export, which needs no class: leave out --model")
+    if str(device) not in ("auto", "cpu"):
+        raise InputError(f"{path} is an export, which runs on the CPU: for {device}, give the run folder")
+    return ExportedSegmenter(load_export(path), precision, engine)

@@ -1,0 +1,37 @@
+"""python -m refseg_fast.export"""
+
+import argparse
+from collections.abc import Sequence
+
+from refseg_fast import cli
+from refseg_fast.terminal import printable
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = cli.Parser(
+        prog="python -m refseg_fast.export",
+        description="Writes a model as ONNX graphs with its tokenizer, and checks them against the original.",
+        argument_default=argparse.SUPPRESS,
+    )
+    add = parser.add_argument
+    add("checkpoint", help="a run folder or its model.safetensors")
+    add("--out", metavar="DIR", required=True, help="a new folder")
+    add("--model", metavar="CLASS", help=cli.MODEL_HELP)
+    add("--int8", action="store_true", help="compute in 8 bits, and print the mean IoU before and after")
+    add = parser.add_argument_group("with --int8").add_argument
+    add("--data", metavar="PATH", help="a dataset's file or folder (default: the run's)")
+    add("--dataset", help="which of the folder's datasets, such as refcoco+ (default: the run's)")
+    add("--split_by", metavar="NAME", help="the partition: unc, umd, google or berkeley")
+    add("--skip_broken", action="store_true", help="leave out missing or broken samples")
+    add("--train_split", metavar="NAME", help="the split to calibrate on (default: the run's, or train)")
+    add("--val_split", metavar="NAME", help="the split to score on (default: the run's, or val)")
+    add("--max_loss", metavar="IOU", type=float, help="the most mean IoU that it may cost (default: 0.01)")
+    options = vars(parser.parse_args(argv))
+
+    from refseg_fast.exporting import export
+
+    report = export(**options)
+    print(f"In float32, the logits differ from the model's by at most {report.difference:.1e} of the largest")
+    if report.iou_before is not None:
+        print(f"Mean IoU: {report.iou_before:.4f} before, {report.iou_after:.4f} in int8")
+    print(printable(f"Wrote {report.folder}"))

@@ -1,0 +1,18 @@
+"""Libraries that only some users need."""
+
+import importlib
+import os
+from typing import Any
+
+from refseg_fast.errors import InputError
+
+# ONNX Runtime and OpenVINO report to their makers from the moment of their import, unless these are set.
+NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
+
+
+def import_extra(module: str, extra: str) -> Any:
+    os.environ.update(NO_TELEMETRY)
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise InputError(f'{error.name} is not installed: pip install "refseg_fast[{extra}]"') from None
