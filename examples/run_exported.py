@@ -20,18 +20,18 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 import onnxruntime
 
 
-def words_and_parents(text: str, parser: str) -> tuple[list[str], list[int] | None]:
+def words_and_parents(text: str, parser: str) -> tuple[list[str], list[int]]:
     text = unicodedata.normalize("NFKC", text).casefold().translate(str.maketrans("‘’“”", "''\"\""))
     text = " ".join(text.split()).rstrip(". 。")
     if not text:
         sys.exit("the phrase is blank: say what to segment")
     if parser == "rules":  # A model of the generated shapes.
-        return re.findall(r"\w+|\S", text), None
+        words = re.findall(r"\w+|\S", text)
+        return words, [-1] * len(words)
     import spacy
 
-    if parser == "spacy_tokens":
-        return [token.text for token in spacy.blank("en")(text)], None
-    document = spacy.load("en_core_web_sm")(text)
+    # The blank pipeline only cuts words, which is all that VLT needs.
+    document = (spacy.blank("en") if parser == "spacy_tokens" else spacy.load("en_core_web_sm"))(text)
     return [token.text for token in document], [token.head.i for token in document]
 
 
@@ -47,16 +47,15 @@ def segment(folder: Path, photo: Image.Image, text: str) -> np.ndarray:
     export = json.loads((folder / "export.json").read_bytes())
     side, limit = export["image_size"], export["max_words"]
 
+    if export["model"] == "lscm" and export["parser"] == "rules":
+        sys.exit("this LSCM was trained on the generated shapes, whose trees only refseg_fast.load makes")
     words, parents = words_and_parents(text, export["parser"])
     ids = {word: number for number, word in enumerate(export["vocabulary"], 2)}  # 0 pads, and 1 is unknown.
     inputs = {
         "tokens": np.array([[ids.get(word, 1) for word in words[:limit]]]),
+        "parents": np.array([[parent if parent < limit else -1 for parent in parents[:limit]]]),
         "image_index": np.array([0]),
     }
-    if parents:
-        inputs["parents"] = np.array([[parent if parent < limit else -1 for parent in parents[:limit]]])
-    elif export["model"] == "lscm" and export["parser"] == "rules":
-        sys.exit("this LSCM was trained on the generated shapes, whose trees only refseg_fast.load makes")
 
     width, height = (max(1, round(length * side / max(photo.size))) for length in photo.size)
     left, top = (side - width) // 2, (side - height) // 2

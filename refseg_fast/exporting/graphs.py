@@ -117,12 +117,9 @@ def _folded(graph: bytes) -> bytes:
 
 
 def _tidied(graph: bytes) -> bytes:
-    """Without unused inputs, and without the tracer's notes, which hold paths of this machine."""
+    """Without unused operator sets, and without the tracer's notes, which hold paths of this machine."""
     model = import_extra("onnx", "export").load_from_string(graph)
-    used = {name for node in model.graph.node for name in node.input}
     domains = {node.domain for node in model.graph.node}
-    for unused in [port for port in model.graph.input if port.name not in used]:
-        model.graph.input.remove(unused)
     for unused in [opset for opset in model.opset_import if opset.domain not in domains]:
         model.opset_import.remove(unused)
     del model.graph.value_info[:]

@@ -73,7 +73,7 @@ def _quantized_graph(graph: bytes, examples: Iterator[Arrays], convolutions: boo
 def _chosen_nodes(graph: Any, convolutions: bool) -> list[str]:
     """The large products; with `convolutions`, all of those too, and the steps from one to the next."""
     weights = {tensor.name: np.prod(tensor.dims) for tensor in graph.initializer}
-    names, from_convolutions = [], set()
+    names, from_convolutions = [], set[str]()
     for node in graph.node:
         is_large = node.op_type in _PRODUCTS and weights.get(node.input[1], 0) >= LEAST_WEIGHTS
         follows = node.op_type in _BETWEEN_CONVOLUTIONS and from_convolutions.issuperset(node.input)

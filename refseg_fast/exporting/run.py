@@ -122,7 +122,7 @@ def _train_and_val(
     val = config.val_split or own.get("val_split", "val")
     if train == val:
         raise InputError(f"int8 would be calibrated and scored on {val}: give another --val_split")
-    options = dataclasses.asdict(data) | {
+    options: Settings = dataclasses.asdict(data) | {
         "parser": checkpoint.tokenizer.parser,
         "division": run_division(checkpoint.training) if is_the_run_s else "by_content",
     }
