@@ -6,6 +6,7 @@ import pickle
 import numpy as np
 from PIL import Image
 
+from refseg_fast.data.datasets import DataConfig, open_split
 from refseg_fast.data.shapes import ShapeScene
 
 
@@ -63,3 +64,50 @@ def write_refer(
     (root / dataset / "instances.json").write_text(json.dumps(instances))
     (root / dataset / f"refs({partition}).p").write_bytes(pickle.dumps(entries, protocol=0))
     return root
+
+
+def write_photo(path, seed=0, size=(64, 48)):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.random.default_rng(seed).integers(256, size=(*size[::-1], 3), dtype=np.uint8)).save(
+        path
+    )
+    return path
+
+
+def write_coco(file, photos, folder=None, first_seed=0, size=(64, 48)):
+    """`photos` are lists of (name, segmentation), each perhaps with a dict of the annotation's other keys."""
+    names = list(dict.fromkeys(name for objects in photos for name, *_ in objects))
+    coco = {
+        "images": [],
+        "annotations": [],
+        "categories": [{"id": n, "name": v} for n, v in enumerate(names, 1)],
+    }
+    for number, objects in enumerate(photos):
+        write_photo((folder or file.parent) / f"{number}.png", first_seed + number, size)
+        coco["images"].append(
+            {"id": number, "file_name": f"{number}.png", "width": size[0], "height": size[1]}
+        )
+        for name, segmentation, *extra in objects:
+            entry = {"id": len(coco["annotations"]), "image_id": number, "category_id": names.index(name) + 1}
+            coco["annotations"].append(entry | {"iscrowd": 0, "segmentation": segmentation} | dict(*extra))
+    return write_json(file, coco)
+
+
+def write_json(file, document):
+    file.parent.mkdir(parents=True, exist_ok=True)
+    file.write_text(json.dumps(document))
+    return file
+
+
+def samples_of(split):
+    """Each expression, with its scene."""
+    return [(e, scene) for scene in map(split.scene, range(split.image_count)) for e in scene.expressions]
+
+
+def areas(path, split=None, **options):
+    """Each phrase with its mask's area, and with that of what it ignores if there is any."""
+    found = []
+    for e, scene in samples_of(open_split(DataConfig(data=path, **options), split)):
+        ignored = [] if scene.ignore(e.object) is None else [scene.ignore(e.object).sum()]
+        found.append((e.text, scene.mask(e.object).sum(), *ignored))
+    return found

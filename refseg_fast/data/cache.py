@@ -7,16 +7,15 @@ import collections
 import contextlib
 import importlib.metadata
 import json
-import os
 import sqlite3
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import platformdirs
 
 from refseg_fast.data import masks
+from refseg_fast.data.cache_folder import cache_folder, cannot_write
 from refseg_fast.data.fingerprints import digest, file_state, fingerprint
 from refseg_fast.data.formats.source import Source
 from refseg_fast.data.image_files import read_image
@@ -28,20 +27,22 @@ from refseg_fast.text.mirroring import can_be_mirrored, mirrored_word
 from refseg_fast.text.parsers import Sentence, clean_text
 
 # Raise it whenever the same files would be prepared differently.
-CACHE_VERSION = 3
+CACHE_VERSION = 4
 _SUMMARY_ROW = -1
 
 
 class StoredScene(Scene):
-    def __init__(self, record: Record, upright: bool) -> None:
-        self.name, self._record, self._upright = record["path"], record, upright
+    def __init__(self, record: Record) -> None:
+        self.name, self._record = record["path"], record
         self.expressions = [
-            Expression(id, text, Sentence(clean_text(text), words, parents), object)
+            _expression(
+                id, text, Sentence(clean_text(text), words, parents), object, record["objects"][object]
+            )
             for id, text, object, words, parents in record["expressions"]
         ]
 
     def image(self) -> np.ndarray:
-        image = read_image(self.name, upright=self._upright)
+        image = read_image(self.name, upright=self._record["upright"])
         if list(image.shape[:2]) != self._record["size"]:
             raise InputError(f"{self.name} has changed size since it was checked: restore it, or start again")
         return image
@@ -49,32 +50,44 @@ class StoredScene(Scene):
     def mask(self, object: int) -> np.ndarray:
         return masks.decode(self._record["masks"][object], self._record["size"])
 
+    def ignore(self, object: int) -> np.ndarray | None:
+        counts = self._record["objects"][object].get("ignore")
+        return None if counts is None else masks.decode(counts, self._record["size"])
+
+
+def _expression(id: str, text: str, sentence: Sentence, object: int, details: dict[str, Any]) -> Expression:
+    kind = details.get("made")
+    return Expression(
+        id, text, sentence, object, kind, "no_target" in details, bool(kind), details.get("columns", {})
+    )
+
 
 @dataclass(kw_only=True)
 class StoredSplit(Split):
     file: Path
-    upright: bool
 
     def scene(self, index: int) -> StoredScene:
         try:
-            return StoredScene(_read_row(self.file, index), self.upright)
+            return StoredScene(_read_row(self.file, index))
         except sqlite3.Error as error:
             raise InputError(
                 f"the prepared data in {self.file} was removed or damaged: start again"
             ) from error
 
 
-def cached_split(source: Source, split: str | None, parser: str, *, skip_broken: bool = False) -> StoredSplit:
+def cached_split(
+    source: Source, split: str | None, parser: str, *, skip_broken: bool = False, made: bool = False
+) -> StoredSplit:
     """Prepares the split, unless that was done and none of its files has changed since."""
+    made = made and source.photos_to_be_a_category is not None
     inputs = [str(path) for path in source.inputs(split)]
-    key = [CACHE_VERSION, inputs, split, parser, _parser_version(parser), skip_broken]
-    root = Path(os.environ.get("REFSEG_FAST_CACHE") or platformdirs.user_cache_dir("refseg_fast"))
-    folder = root.expanduser().absolute() / digest([*key, source.division == "by_name"])
+    key = [CACHE_VERSION, str(source.path), inputs, split, parser, _parser_version(parser), skip_broken, made]
+    folder = cache_folder() / digest([*key, source.division == "by_name"])
     found = _newest_if_fresh([*folder.glob(f"{source.division}-*"), *folder.glob("given-*")])
     if found:
         file, summary = found
     else:
-        prepared = prepare(source, split, parser, skip_broken=skip_broken)
+        prepared = prepare(source, split, parser, skip_broken=skip_broken, made=made)
         summary = _summary(prepared) | {"division": None if source.has_splits() else source.division}
         file = folder / f"{summary['division'] or 'given'}-{digest(prepared.records)}.sqlite"
         _write(file, [summary, *prepared.records])
@@ -84,8 +97,10 @@ def cached_split(source: Source, split: str | None, parser: str, *, skip_broken:
         dataset=source.dataset,
         partition=source.partition,
         file=file,
-        upright=source.upright,
-        **{name: summary[name] for name in ("division", "fingerprint", "words", "mirrored_words", "notes")},
+        **{
+            name: summary[name]
+            for name in ("division", "fingerprint", "words", "mirrored_words", "notes", "ignores_pixels")
+        },
         **arrays,
     )
 
@@ -134,6 +149,7 @@ def _summary(prepared: Prepared) -> dict[str, Any]:
         "words": [word for word, _ in words.most_common()],
         "mirrored_words": [word for word in map(mirrored_word, mirrorable) if word not in words],
         "notes": prepared.notes,
+        "ignores_pixels": any("ignore" in details for record in records for details in record["objects"]),
         "files": list(prepared.file_states),
         "file_states": digest([list(prepared.file_states.values())]),
     }
@@ -149,9 +165,7 @@ def _write(file: Path, rows: list[dict[str, Any]]) -> None:
                 "INSERT INTO rows VALUES (?, ?)", enumerate(map(json.dumps, rows), _SUMMARY_ROW)
             )
     except (OSError, sqlite3.Error) as error:
-        raise InputError(
-            f"cannot write to {file.parent} ({error}): set REFSEG_FAST_CACHE to another folder"
-        ) from error
+        raise cannot_write(file.parent, error) from error
 
 
 def _read_row(file: Path, row: int) -> Any:

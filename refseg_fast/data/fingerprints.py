@@ -12,6 +12,8 @@ from refseg_fast.data.image_files import Size, read_image, read_preview
 from refseg_fast.errors import InputError
 from refseg_fast.text.parsers import clean_text
 
+_TRUTH = ("ignore", "no_target")
+
 
 class Photo(NamedTuple):
     size: Size
@@ -19,6 +21,8 @@ class Photo(NamedTuple):
     """Changes with any byte."""
     pixel_key: int
     """The same for copies that differ in their tags, or in their lossless format."""
+    upright: bool
+    """Whether it is turned as its EXIF tag says."""
 
 
 def content_key(content: str | bytes) -> int:
@@ -37,6 +41,11 @@ def fingerprint(records: Iterable[dict[str, Any]]) -> str:
     """Of the images, masks and phrases in their order, which decides a run's batches."""
     return digest(
         [record["key"], record["masks"], [(clean_text(e[1]), e[2]) for e in record["expressions"]]]
+        + [
+            [n, o.get("ignore"), o.get("no_target")]
+            for n, o in enumerate(record["objects"])
+            if o.keys() & _TRUTH
+        ]
         for record in records
     )
 
@@ -64,4 +73,5 @@ def _identify(path: Path, upright: bool, in_full: bool, state: str) -> Photo:
     pixels, size = read_preview(path, upright=upright)
     if in_full and pixels.shape[:2] != size:
         pixels = read_image(path, upright=upright)
-    return Photo(size, content_key(path.read_bytes()), content_key(str(size).encode() + pixels.tobytes()))
+    pixel_key = content_key(str(size).encode() + pixels.tobytes())
+    return Photo(size, content_key(path.read_bytes()), pixel_key, upright)

@@ -16,6 +16,7 @@ from refseg_fast.errors import InputError
 
 # Told apart by content, not by the file's extension.
 FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "PPM")
+SUFFIXES = (".jpg", ".jpeg", ".png", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".ppm")
 SENSOR_BITS = (8, 10, 12, 14, 16)
 
 ImageSource = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray

@@ -1,6 +1,7 @@
 """COCO's polygons and its run-length encoding, which is the form that prepared data keeps."""
 
 import warnings
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,9 @@ from refseg_fast.errors import InputError
 
 PROPORTIONS_TOLERANCE = 0.03
 MAX_OUTLINE = 5_000_000
+
+Box = tuple[float, float, float, float]
+"""Left, top, right and bottom."""
 
 # pycocotools' decode sets off this warning under NumPy 2.
 warnings.filterwarnings("ignore", "__array__ implementation", DeprecationWarning, r"pycocotools\.")
@@ -29,10 +33,42 @@ def decode(counts: str, size: Size) -> np.ndarray:
     return coco.decode({"size": list(size), "counts": counts})
 
 
-def is_empty(counts: str, size: Size) -> bool:
+def area(counts: str, size: Size) -> int:
     from pycocotools import mask as coco
 
-    return bool(coco.area({"size": list(size), "counts": counts}) == 0)
+    return int(coco.area({"size": list(size), "counts": counts}))
+
+
+def is_empty(counts: str, size: Size) -> bool:
+    return area(counts, size) == 0
+
+
+def box(counts: str, size: Size) -> Box:
+    from pycocotools import mask as coco
+
+    left, top, width, height = coco.toBbox({"size": list(size), "counts": counts}).tolist()
+    return left, top, left + width, top + height
+
+
+def union(parts: Sequence[str], size: Size) -> str:
+    from pycocotools import mask as coco
+
+    if len(parts) < 2:
+        return parts[0] if parts else _from_runs([size[0] * size[1]], size)
+    return coco.merge([{"size": list(size), "counts": counts} for counts in parts])["counts"].decode()
+
+
+def without(counts: str, removed: str, size: Size) -> str:
+    from pycocotools import mask as coco
+
+    rest = _from_runs([0, *_runs(removed)], size)
+    both = [{"size": list(size), "counts": part} for part in (counts, rest)]
+    return coco.merge(both, intersect=True)["counts"].decode()
+
+
+def rectangle(left: float, top: float, right: float, bottom: float) -> list[float]:
+    """As a polygon."""
+    return [left, top, right, top, right, bottom, left, bottom]
 
 
 def check_size(name: object, found: tuple[int, ...], size: Size) -> None:
@@ -41,10 +77,14 @@ def check_size(name: object, found: tuple[int, ...], size: Size) -> None:
         raise InputError(f"{name} is {shown}, and its image {size[1]}×{size[0]}: they must have one size")
 
 
-def check_proportions(image: Path, size: Size, frame: Size) -> None:
+def fits(size: Size, frame: Size) -> bool:
     """Masks that were drawn for `frame` fit an image that has been resized, but not one cropped or turned."""
     is_possible = min(frame) > 0 and frame[0] * frame[1] <= max_pixels()
-    if not is_possible or abs(size[0] * frame[1] / (size[1] * frame[0]) - 1) > PROPORTIONS_TOLERANCE:
+    return is_possible and abs(size[0] * frame[1] / (size[1] * frame[0]) - 1) <= PROPORTIONS_TOLERANCE
+
+
+def check_proportions(image: Path, size: Size, frame: Size) -> None:
+    if not fits(size, frame):
         raise InputError(
             f"{image} is {size[1]}×{size[0]}, and its annotations are for {frame[1]}×{frame[0]}: "
             "use the image that was annotated"
@@ -60,8 +100,6 @@ def scaled(counts: str, frame: Size, size: Size) -> str:
 
 def from_segmentation(segmentation: Any, size: Size) -> str:
     """The union of a COCO segmentation's parts: polygons, one RLE, or several."""
-    from pycocotools import mask as coco
-
     try:
         parts = [
             _from_rle(part, size) if isinstance(part, dict) else _from_polygon(part, size)
@@ -73,17 +111,27 @@ def from_segmentation(segmentation: Any, size: Size) -> str:
         raise InputError(
             "the segmentation is neither COCO polygons, [[x, y, x, y, …]], nor a valid RLE: export it again"
         ) from None
-    drawn = [part for part in parts if part is not None]
-    return coco.merge(drawn)["counts"].decode() if drawn else encode(np.zeros(size, bool))
+    return union([part for part in parts if part is not None], size)
 
 
 def parts_of(segmentation: Any) -> Any:
-    is_flat = isinstance(segmentation, list) and segmentation and isinstance(segmentation[0], int | float)
-    return [segmentation] if is_flat or isinstance(segmentation, dict) else segmentation
+    """Each polygon as x, y, x, y, …, though it may be written as [x, y] points."""
+    if isinstance(segmentation, dict) or _is_numbers(segmentation) or _is_points(segmentation):
+        segmentation = [segmentation]
+    return [[n for point in part for n in point] if _is_points(part) else part for part in segmentation]
+
+
+def _is_numbers(written: Any) -> bool:
+    return isinstance(written, list) and bool(written) and isinstance(written[0], int | float)
+
+
+def _is_points(written: Any) -> bool:
+    is_list = isinstance(written, list) and bool(written)
+    return is_list and all(_is_numbers(point) and len(point) == 2 for point in written)
 
 
 # pycocotools trusts its input, and would read a bad one as noise or write past its buffer.
-def _from_polygon(polygon: Any, size: Size) -> Any:
+def _from_polygon(polygon: Any, size: Size) -> str | None:
     from pycocotools import mask as coco
 
     points = np.asarray(polygon, float)
@@ -94,16 +142,20 @@ def _from_polygon(polygon: Any, size: Size) -> Any:
         return None
     if np.abs(points[2:] - points[:-2]).sum() > MAX_OUTLINE:
         raise InputError(f"a polygon's outline is over {MAX_OUTLINE:,} pixels long: put the mask in a file")
-    return coco.frPyObjects([points.tolist()], *size)[0]
+    return coco.frPyObjects([points.tolist()], *size)[0]["counts"].decode()
 
 
-def _from_rle(rle: dict[str, Any], size: Size) -> Any:
-    from pycocotools import mask as coco
-
+def _from_rle(rle: dict[str, Any], size: Size) -> str:
     check_size("the RLE", rle["size"], size)
     runs = rle["counts"] if isinstance(rle["counts"], list) else _runs(rle["counts"])
     if sum(runs) != size[0] * size[1] or any(run < 0 or run % 1 for run in runs):
         raise ValueError
+    return _from_runs(runs, size)
+
+
+def _from_runs(runs: list[int], size: Size) -> str:
+    from pycocotools import mask as coco
+
     # Without its empty runs, one mask has one encoding.
     joined = [0]
     for index, run in enumerate(runs):
@@ -111,7 +163,7 @@ def _from_rle(rle: dict[str, Any], size: Size) -> Any:
             joined[-1] += run
         elif run:
             joined.append(run)
-    return coco.frPyObjects({"size": list(size), "counts": joined}, *size)
+    return coco.frPyObjects({"size": list(size), "counts": joined}, *size)["counts"].decode()
 
 
 def _runs(text: str | bytes) -> list[int]:

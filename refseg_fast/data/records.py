@@ -90,9 +90,12 @@ class Split:
         """What a checkpoint stores of the images that it was trained on."""
         return np.union1d(self.image_keys, self.pixel_keys)
 
+    def among(self, known: np.ndarray) -> np.ndarray:
+        """Whether each image is among those of another split's `known_by`."""
+        return np.isin(self.image_keys, known) | np.isin(self.pixel_keys, known)
+
     def count_among(self, known: np.ndarray) -> int:
-        """How many of the images are among those of another split's `known_by`."""
-        return int((np.isin(self.image_keys, known) | np.isin(self.pixel_keys, known)).sum())
+        return int(self.among(known).sum())
 
     def report(self, max_words: int | None) -> str:
         parts = [f"{self.image_count:,} images, {self.expression_count:,} expressions", *self.notes]

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from refseg_fast.data.datasets import DataConfig, open_split
-from refseg_fast.data.formats import json_lines
+from refseg_fast.data.formats import table
 from refseg_fast.errors import InputError
 from tests.datasets import box, write_lines
 
@@ -91,7 +91,7 @@ def test_a_live_run_keeps_its_version(tmp_path):
 
 def test_a_mask_saved_during_preparation_is_read_next_time(tmp_path, monkeypatch):
     write(tmp_path)
-    read = json_lines.read_mask_file
+    read = table.read_mask_file
 
     def read_then_save(path, *arguments, **options):
         mask = read(path, *arguments, **options)
@@ -99,7 +99,7 @@ def test_a_mask_saved_during_preparation_is_read_next_time(tmp_path, monkeypatch
         return mask
 
     with monkeypatch.context() as patch:
-        patch.setattr(json_lines, "read_mask_file", read_then_save)
+        patch.setattr(table, "read_mask_file", read_then_save)
         stale = opened(tmp_path).scene(0).mask(0)
     assert opened(tmp_path).scene(0).mask(0)[0, 0] != stale[0, 0]
 

@@ -5,7 +5,7 @@ import json
 from pathlib import Path
 
 from refseg_fast.data import masks
-from refseg_fast.data.formats.source import Annotation, Source
+from refseg_fast.data.formats.source import Annotation, Reading, Source
 from refseg_fast.errors import InputError
 
 QUERY_PREFIX = "referit_query_"
@@ -42,7 +42,7 @@ class ReferItSource(Source):
             return [path for name in sorted(files) if name not in repeated for path in files[name]]
         return files[self.split_named(split, files)]
 
-    def read(self, split: str | None) -> tuple[list[Annotation], list[str]]:
+    def read(self, split: str | None) -> Reading:
         annotations = []
         for file in self._query_files(split):
             try:

@@ -1,12 +1,16 @@
 """What a reader of a dataset's files hands over for preparation."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from refseg_fast.data.division import Division
-from refseg_fast.data.formats.spellings import plain_name
+from refseg_fast.data.formats.spellings import plain_split
+from refseg_fast.data.image_files import Size
 from refseg_fast.errors import InputError
+
+Draw = Callable[[Size], str]
+"""From the image's height and width to a mask's RLE."""
 
 
 class UnknownSplit(InputError):
@@ -14,18 +18,30 @@ class UnknownSplit(InputError):
 
 
 class Annotation(NamedTuple):
-    """One object."""
+    """Some phrases, and what they name."""
 
     image: Path
     origin: str
     """Where it is written, for an error message."""
     sentences: list[tuple[str, str]]
     """An id and a text each."""
-    mask: Callable[[tuple[int, int]], str]
-    """From the image's height and width to the mask's RLE."""
+    mask: Draw | Sequence[Draw]
+    """A list has one for each of several targets. An empty list says that there is no target."""
     mask_file: Path | None = None
-    frame: tuple[int, int] | None = None
+    frame: Size | None = None
     """The height and width that the mask is drawn for, where the dataset says. It is scaled to the file's."""
+    ignore: Draw | None = None
+    """The pixels that neither the loss nor the scores count."""
+    ignore_file: Path | None = None
+    columns: Mapping[str, str] = {}
+    photo_labels: frozenset[str] | None = None
+    """Where the text is a category's name: every label that occurs in the photo."""
+    is_complete: bool = True
+    """Whether `mask` lists every object of that category, so that they can be compared."""
+
+
+Reading = tuple[Sequence[Annotation | InputError], list[str]]
+"""The annotations, with an error in the place of a file that is broken, and notes for the user."""
 
 
 class Source:
@@ -33,9 +49,12 @@ class Source:
 
     names: tuple[str, ...] = ()
     """The values of `--dataset` that mean this layout."""
+    has_partitions = False
     partition: str | None = None
     upright = False
     """Whether masks go with the image as it is displayed. The public datasets' go with the stored pixels."""
+    photos_to_be_a_category: int | None = None
+    """Where the text is labels: in how many photos one must occur to count as absent from the others."""
     division: Division = "by_content"
     cuts_soft_edges = True
 
@@ -48,16 +67,20 @@ class Source:
         raise NotImplementedError
 
     def inputs(self, split: str | None) -> list[Path]:
-        """The annotation files and image folders. Prepared data is cached under their paths."""
+        """The annotation files. Prepared data is cached under their paths."""
         return [self.path]
 
     def has_splits(self) -> bool:
         """Without them, `read` gives every object for any name, and preparation divides them."""
         return True
 
-    def read(self, split: str | None) -> tuple[list[Annotation], list[str]]:
-        """The split's objects, and notes for the user."""
+    def read(self, split: str | None) -> Reading:
+        """With `split` None, all of the data."""
         raise NotImplementedError
+
+    def photo_name(self, image: Path) -> str:
+        """What chooses the photos to hold out. It stays the same when the dataset is moved."""
+        return image.name
 
     def split_named(self, asked: str, existing: Iterable[str]) -> str:
         """The existing split that is meant."""
@@ -65,7 +88,12 @@ class Source:
         if asked in names:
             return asked
         for name in names:
-            if plain_name(name) == plain_name(asked):
+            if plain_split(name) == plain_split(asked):
                 return name
         dataset = f"{self.dataset} ({self.partition})" if self.partition else self.dataset
         raise UnknownSplit(f"{dataset} has no split {asked!r}: its splits are {', '.join(names)}")
+
+
+def counted(counts: Mapping[str, int]) -> list[str]:
+    """Notes such as "3 masks are empty"."""
+    return [f"{count:,} {what}" for what, count in counts.items() if count]
