@@ -18,7 +18,7 @@ from refseg_fast.settings import Settings, merged
 from refseg_fast.training.config import RunConfig, TrainConfig
 from refseg_fast.training.recipe import Recipe
 
-USAGE = "%(prog)s [--model vlt|lscm|CLASS] [--preset tiny|small|paper] [--data PATH] [--out DIR] [options]"
+USAGE = "%(prog)s [--model vlt|lscm|CLASS] [--preset tiny|small|paper] [--data PATH...] [--out DIR] [options]"
 SWITCHES = ("--resume", "--compile", "--skip_broken", "--print_config")
 
 
@@ -28,6 +28,8 @@ def parse_settings(argv: Sequence[str]) -> list[Settings]:
     first = cli.Parser(add_help=False, allow_abbrev=False)
     first.add_argument("--config", action="append", default=[])
     first.add_argument("--model")
+    # Paths are taken as they are typed, and not as YAML.
+    first.add_argument("--data", nargs="+", action="extend")
     known, flags = first.parse_known_args(argv)
     files = [read_config_file(name) for name in known.config]
     model = merged({}, *files).get("model") if known.model is None else known.model
@@ -42,7 +44,10 @@ def parse_settings(argv: Sequence[str]) -> list[Settings]:
         parsed.append(parser.parse_args(flags, defaults=False))
     except Exception as error:  # Not only ArgumentError: it lets its YAML loader's errors through.
         raise InputError(f"{' '.join(str(error).split())[:300]} (see --help)") from None
-    return [layer.clone(with_meta=False).as_dict() | {"model": model} for layer in parsed]
+    layers = [layer.clone(with_meta=False).as_dict() | {"model": model} for layer in parsed]
+    if known.data:
+        layers[-1]["data"] = None if known.data == ["null"] else known.data
+    return layers
 
 
 def format_help(config: TrainConfig) -> str:

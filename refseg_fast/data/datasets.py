@@ -67,7 +67,7 @@ def _paths(data: object) -> list[Any]:
     return paths
 
 
-def absolute(data: object) -> str | list[str] | None:
+def absolute_paths(data: object) -> str | list[str] | None:
     """A setting's value, as a run stores it."""
     return DataConfig(data=[str(user_path(path, "data").absolute()) for path in _paths(data)]).data
 
@@ -119,10 +119,6 @@ def default_dataset(data: object) -> str | None:
     first = data[0] if isinstance(data, list) and data else data
     found = _datasets_at(_located(first)) if isinstance(first, str | Path) else ()
     return next((name for name, _ in found), None)
-
-
-def datasets_at(data: str) -> list[str]:
-    return [name for name, _ in _datasets_at(_located(data))]
 
 
 def _located(data: str | Path) -> Path:

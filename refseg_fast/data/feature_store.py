@@ -14,8 +14,8 @@ from pathlib import Path
 
 import filelock
 import numpy as np
-import platformdirs
 
+from refseg_fast.data.cache_folder import cache_folder
 from refseg_fast.terminal import say
 
 SUFFIX = ".features"
@@ -28,8 +28,7 @@ LOCK_SECONDS = 30
 
 
 def features_folder() -> Path:
-    root = Path(os.environ.get("REFSEG_FAST_CACHE") or platformdirs.user_cache_dir("refseg_fast"))
-    return root.expanduser().absolute() / "features"
+    return cache_folder() / "features"
 
 
 class FeatureStore:

@@ -1,7 +1,7 @@
 """A whole config: the user's settings, over a checkpoint's or a run's, over a preset's."""
 
 from refseg_fast.checkpoints import FILE_SETTINGS, read_model_config, read_state, without_local_paths
-from refseg_fast.data.datasets import default_dataset
+from refseg_fast.data.datasets import absolute_paths, default_dataset
 from refseg_fast.errors import InputError
 from refseg_fast.models import SegmentationModel
 from refseg_fast.models.registry import MODELS, ModelChoice, find_model, model_name
@@ -66,7 +66,7 @@ def _asked_of(architecture: type[SegmentationModel], layers: tuple[Settings, ...
             left_out |= others
         asked = merged(asked, {key: value for key, value in layer.items() if key not in left_out})
     if data := asked.get("data"):
-        asked["data"] = str(user_path(data, "data").absolute())
+        asked["data"] = absolute_paths(data)
     for section, key in FILE_SETTINGS:
         if isinstance(asked.get(section), dict) and str(source := asked[section].get(key)).startswith("~"):
             asked[section] = asked[section] | {key: str(user_path(source, f"{section}.{key}"))}

@@ -11,8 +11,8 @@ from PIL import Image
 
 from refseg_fast import devices, ops
 from refseg_fast.checkpoints import load_checkpoint, read_description, read_state
-from refseg_fast.data.datasets import open_split
 from refseg_fast.data.records import Split
+from refseg_fast.data.run_splits import open_run_splits
 from refseg_fast.errors import InputError
 from refseg_fast.files import write_png
 from refseg_fast.models.registry import MODELS
@@ -76,11 +76,11 @@ def _train(
     # The first process prepares and downloads, and the others find that in the cache.
     with accelerator.local_main_process_first():
         division = run_division(stored["training"]) if stored else choose_division(config)
-        train_split, val_split = (
-            open_split(config.data, name, parser, division) for name in (run.train_split, run.val_split)
+        train_split, val_split, lines = open_run_splits(
+            config.data, (run.train_split, run.val_split), parser, division, config.model.text.max_words
         )
-        for split in (train_split, val_split):
-            say(f"Data      {split.report(config.model.text.max_words)}")
+        for line in lines:
+            say(f"Data      {line}")
         checkpoint = (
             load_checkpoint(resumed.state_file, config.model.architecture)
             if resumed

@@ -1,10 +1,13 @@
 """The model that a new run starts from: fresh, or another run's with new words added."""
 
+from typing import Any
+
 import numpy as np
 import torch
 
 from refseg_fast.checkpoints import FROM_A_FILE, Checkpoint, load_checkpoint, read_description
 from refseg_fast.data.division import Division
+from refseg_fast.data.mixture import Mixture
 from refseg_fast.data.records import Split
 from refseg_fast.encoders import TextConfig
 from refseg_fast.encoders.network import misfit_weights
@@ -74,12 +77,14 @@ def starting_point(config: TrainConfig, split: Split, parser: str) -> Checkpoint
             _start_as_unknown(model, [vocabulary.index[word] for word in new_words if word not in vectors])
         images = np.concatenate([initial.training_images, images])
         say(f"Init      {init}: {len(known):,} known words, {len(new_words):,} new")
-    training = {
+    training: dict[str, Any] = {
         "preset": config.run.preset,
         "dataset": split.dataset,
         "partition": split.partition,
         "seed": config.run.seed,
     }
+    if isinstance(split, Mixture):
+        training["sources"] = [{"dataset": p.dataset, "fingerprint": p.fingerprint} for p in split.parts]
     return Checkpoint(model, Tokenizer(parser, vocabulary, text.max_words), np.unique(images), training)
 
 

@@ -42,6 +42,8 @@ class CocoSource(FileSource):
         for file in self.inputs(split):
             try:
                 annotations += self._read_file(file, counts)
+            except InputError:
+                raise
             except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
                 problem = f"{error} is missing" if isinstance(error, KeyError) else error
                 raise InputError(f"{file} is not whole COCO instances ({problem}): export it again") from None
