@@ -63,6 +63,8 @@ class DataConfig:
 def _paths(data: object) -> list[Any]:
     paths = list(data) if isinstance(data, list | tuple) and data else [data]
     for path in paths:
+        if path == "":
+            raise InputError("data is empty: give it a value, or leave it out")
         user_path(path, "data")
     return paths
 
