@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         "--masks", metavar="DIR", action="append", help="a folder with one <expression id>.png per expression"
     )
     add("--model", metavar="CLASS", help=cli.MODEL_HELP)
-    add("--data", metavar="PATH", help="a dataset's file or folder (default: the first run's)")
+    add("--data", metavar="PATH", nargs="+", help="datasets' files or folders (default: the first run's)")
     add("--dataset", help="which of the folder's datasets, such as refcoco+ (default: the run's)")
     add("--split_by", metavar="NAME", help="the partition: unc, umd, google or berkeley")
     add("--split", metavar="NAME", nargs="+", action="extend", default=[], help=SPLIT_HELP)
@@ -48,24 +48,29 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--batch_size", metavar="N", type=int, default=16, help="expressions at a time (default: 16)")
     add("--workers", metavar="N", type=int, help="loading processes (default: as suits the device)")
     options = vars(parser.parse_intermixed_args(argv))
-    as_json = options.pop("json")
+    as_json, data = options.pop("json"), options["data"] or []
+    if len(data) > 1 and not (options["checkpoint"] or options["masks"]):
+        # As in `--data PATH RUN`.
+        options["checkpoint"] = data.pop()
 
     from refseg_fast.scoring import evaluate
 
     def show(scores: dict[str, Any]) -> None:
-        print(json.dumps(scores) if as_json else printable(_readable(scores, options["by"])), flush=True)
+        readable = _readable(scores, options["by"], names_dataset=len(data) > 1)
+        print(json.dumps(scores) if as_json else printable(readable), flush=True)
 
     evaluate(**options, on_scores=show)
 
 
-def _readable(scores: dict[str, Any], by: Sequence[str]) -> str:
+def _readable(scores: dict[str, Any], by: Sequence[str], *, names_dataset: bool) -> str:
     from refseg_fast.scoring.scores import describe, fraction, remarks
 
     lines = [", ".join(f"Pr@{x} {fraction(share)}" for x, share in scores["precision"].items())]
     for column, groups in scores.get("by", {}).items():
         lines += _table(column, groups) if column in by else [_largest(column, groups)]
     run = f"{scores['run']} on " if "run" in scores else ""
-    return "\n  ".join([run + describe(scores), *lines, *remarks(scores)])
+    dataset = f"{scores['dataset']} " if names_dataset else ""
+    return "\n  ".join([run + dataset + describe(scores), *lines, *remarks(scores)])
 
 
 def _largest(column: str, groups: dict[str, Any]) -> str:

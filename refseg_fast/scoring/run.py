@@ -74,7 +74,7 @@ def evaluate(
             run = {"val_split": first.checkpoint.training.get("val_split", "val")}
         elif loaded:
             run = run_settings(checkpoints[0])
-        splits = _open_splits(data, _listed(split), loaded, run, made)
+        splits = [s for one in data.each() for s in _open_splits(one, _listed(split), loaded, run, made)]
         _check(predictors, splits, by)
         scored = []
         for samples in splits:
@@ -117,7 +117,7 @@ def _short_name(name: str, names: Iterable[str]) -> str:
 
 
 def _lines(run: Run) -> Iterator[str]:
-    labels = {key: run.scores[key] for key in ("run", "split") if key in run.scores}
+    labels = {key: run.scores[key] for key in ("run", "dataset", "split") if key in run.scores}
     return (json.dumps(labels | dict(result)) + "\n" for result in run.results)
 
 

@@ -143,7 +143,7 @@ class Samples(Sequence[Sample]):
 
 
 def open_dataset(
-    path: str | Path | None,
+    path: str | Path | Sequence[str | Path] | None,
     dataset: str | None = None,
     split_by: str | None = None,
     split: str | None = None,

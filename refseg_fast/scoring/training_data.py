@@ -38,6 +38,9 @@ def with_training_data(config: DataConfig, checkpoint: Checkpoint, run: Settings
             raise InputError(f"this model was trained on {dataset}: say where the data is with --data")
         skip_broken = config.skip_broken or bool(run.get("skip_broken"))
         config = dataclasses.replace(config, data=run["data"], skip_broken=skip_broken)
+    if isinstance(config.data, list):
+        dataset, partition = config.dataset or run.get("dataset"), config.split_by or run.get("split_by")
+        return dataclasses.replace(config, dataset=dataset, split_by=partition)
     path = user_path(config.data, "data")
     is_there = path.is_dir() and any(dataset in reader.datasets_at(path) for reader in FORMATS)
     if is_there and (config.dataset or str(dataset)).lower() == str(dataset).lower():
@@ -61,11 +64,11 @@ def is_training_file(config: DataConfig, checkpoint: Checkpoint) -> bool:
     whole = open_split(config, "all", parser, "whole")
     if not whole.count_among(known) or len(set(whole.pixel_keys.tolist())) < 2:
         return False
-    train = open_split(config, "train", parser, run_division(training))
-    seen = train.count_among(known)
-    if train.dataset == training.get("dataset") and 2 * seen > train.image_count:
+    train = open_split(config, "train", parser, run_division(training), made=True)
+    seen, sources = train.count_among(known), training.get("sources", [training])
+    if any(train.dataset == source.get("dataset") for source in sources) and 2 * seen > train.image_count:
         return True
     if "fingerprint" in training:
-        return train.fingerprint == training["fingerprint"]
+        return any(train.fingerprint == source.get("fingerprint") for source in sources)
     # 0.1.0 stored the images alone.
     return seen == train.image_count and whole.count_among(known) < whole.image_count
