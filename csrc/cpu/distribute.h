@@ -6,7 +6,7 @@
 namespace refseg::cpu {
 namespace {
 
-// A sentence's nodes, copied to cache lines: as the products take them, and in float32 once that is asked
+// A sentence's nodes: as the products take them, and in float32 once that is asked
 // for.
 template <class E>
 class Nodes {
@@ -16,12 +16,12 @@ class Nodes {
         words_(words),
         buffer_(words.count, p.channels),
         wide_buffer_(words.count, p.channels),
-        rows(matrix_.copy(words, buffer_)) {
+        rows(matrix_.read_for(p.pixel_count, words, buffer_)) {
     if constexpr (std::is_same_v<E, float>) wide_ = rows;
   }
 
   Rows wide() {
-    if (!wide_.data) wide_ = matrix_.copy(words_, wide_buffer_);
+    if (!wide_.data) wide_ = matrix_.read(words_, wide_buffer_);
     return wide_;
   }
 
@@ -76,11 +76,15 @@ void distribute_backward_on(const DistributeBackward& p) {
     RowBufferOf<E> tile_buffer(kTile, C);
     Nodes<E> nodes(p, sample, words);
     PixelNorms<E> norms(nodes.rows, words.count, C, p.normalize ? pixels.count : -1);
-    const Rows result = result_buffer.get(), sums = grad_nodes.begin(sample, chunk, words, sum_buffer);
+    const Rows sums = grad_nodes.begin(sample, chunk, words, sum_buffer);
     const Matrix attention(p.attention, sample, p.pixel_count), grad_pixels(p.grad_pixels, sample, C),
         grad_attention(p.grad_attention, sample, p.pixel_count);
     for_tiles(words.count ? pixels : RowSet{}, [&](RowSet rows, bool later) {
       const Rows table = attention.columns(rows.first, rows.count).read(words, table_buffer);
+      const Matrix results = grad_attention.columns(rows.first, rows.count);
+      // `dots` needs the room of a whole tile.
+      const bool whole = rows.count == kTile;
+      const Rows result = whole ? results.place(words, result_buffer) : result_buffer.get();
       const NextTile next(grad_pixels.after(rows), words.count);
       const auto without_pixels = [&] {
         if (p.normalize && !norms.measure(table, rows.count)) return false;
@@ -99,7 +103,7 @@ void distribute_backward_on(const DistributeBackward& p) {
         dots(nodes.wide(), words.count, raw, rows.count, C, result, next.early);
         collect(table, words.count, raw, rows.count, C, sums, later, next.late);
       }
-      grad_attention.columns(rows.first, rows.count).write(words, result);
+      whole ? results.commit(words, result) : results.write(words, result);
     });
     if (norms.unfinished) norms.finish(nodes.wide(), sums);
     grad_attention.columns(pixels.first, pixels.count).zero_other_rows(words, T);

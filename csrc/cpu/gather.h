@@ -50,7 +50,7 @@ void gather_on(const GatherForward& p) {
     RowBufferOf<E> word_buffer(words.count, C), tile_buffer(kTile, C);
     RowBuffer sum_buffer(words.count, C), table_buffer(words.count, kTile);
     const Matrix source(p.pixels, sample, C);
-    const RowsOf<E> aligned = Matrix(p.words, sample, C).copy(words, word_buffer);
+    const RowsOf<E> word_rows = Matrix(p.words, sample, C).read_for(pixels.count, words, word_buffer);
     const Rows table = table_buffer.get(), scores = attention_of(sample);
     const Rows sums = nodes.begin(sample, chunk, words, sum_buffer);
     RunningSoftmax* softmax = softmax_of(sample, chunk);
@@ -58,7 +58,7 @@ void gather_on(const GatherForward& p) {
     for_tiles(words.count ? pixels : RowSet{}, [&](RowSet rows, bool later) {
       const RowsOf<E> tile = source.read(rows, tile_buffer);
       const NextTile next(source.after(rows), words.count);
-      dots(aligned, words.count, tile, rows.count, C, table, next.early);
+      dots(word_rows, words.count, tile, rows.count, C, table, next.early);
       for (int64_t t = 0; t < words.count; ++t) {
         for_vectors(rows.count, [&](int64_t i, int n) INLINE_LAMBDA {
           const Vec score = load(table[t] + i, n) * p.scale;

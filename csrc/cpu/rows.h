@@ -144,9 +144,10 @@ class Matrix {
     return rows;
   }
 
-  // For rows that are read many times, which scratch rows keep aligned and out of each other's way.
+  // Words that meet `row_count` rows. For many, a copy pays: it is aligned, and spaced out in the cache.
   template <class E>
-  RowsOf<E> copy(RowSet set, RowBufferOf<E>& scratch) const {
+  RowsOf<E> read_for(int64_t row_count, RowSet set, RowBufferOf<E>& scratch) const {
+    if (row_count < 100) return read(set, scratch);
     copy_to(scratch.get(), set);
     return scratch.get();
   }

@@ -19,8 +19,8 @@ class Sentence {
         key_buffer_(p.word_count, p.channels),
         value_buffer_(p.word_count, p.value_channels),
         words(real_.rows()),
-        keys(read_words(matrix(p.keys, p.channels), key_buffer_)),
-        values(read_words(matrix(p.values, p.value_channels), value_buffer_)) {}
+        keys(matrix(p.keys, p.channels).read_for(p.query_count, words, key_buffer_)),
+        values(matrix(p.values, p.value_channels).read_for(p.query_count, words, value_buffer_)) {}
 
   Matrix matrix(const Matrices& all, int64_t columns) const { return Matrix(all, batch_, columns, head_); }
   bool has_tree() const { return p.parents.data; }
@@ -95,10 +95,6 @@ class Sentence {
   }
 
  private:
-  RowsOf<E> read_words(const Matrix& source, RowBufferOf<E>& buffer) const {
-    return p.query_count > 2 * kTile ? source.copy(words, buffer) : source.read(words, buffer);
-  }
-
   const WordAttention& p;
   int64_t batch_, head_;
   RealWords real_;
