@@ -62,6 +62,8 @@ def test_two_folders_with_the_same_names_are_not_guessed_between(tmp_path):
     [
         ("{}/_annotations.coco.json", "{}", ("train", "valid", "test")),
         ("annotations/instances_{}.json", "images/{}", ("Train", "Validation", "Test")),
+        ("{}/labels.json", "images/{}", ("train", "val", "test")),
+        ("pets_{}_v2.json", "photos/{}", ("train", "val", "test")),
         ("annotations/instances_{}.json", "{}", ("train2017", "val2017", "test2017")),
     ],
 )

@@ -93,9 +93,11 @@ def test_the_right_photo_is_found(tmp_path, way):
 
 
 def test_folders_name_the_splits_and_photos_do_not(tmp_path):
-    for seed, name in enumerate(["train/test_tube", "train/more/test_tube", "valid/train"]):
+    for seed, name in enumerate(["train/test_tube", "train/a/b/c/test_tube", "valid/train"]):
         write(tmp_path / f"{name}.json", shape(f"thing{seed}", SMALL), seed=seed)
     (tmp_path / "train" / "._a.json").write_bytes(b"\0")
+    (tmp_path / "train" / "loop").symlink_to(tmp_path)
+    write_json(tmp_path / "results.jsonl", {"image": "a.png", "text": "it", "no_target": False, "iou": 1})
     write_json(tmp_path / "settings.json", {"labels": []})
     assert [len(areas(tmp_path, split)) for split in ("train", "val", None)] == [2, 1, 3]
     assert len({e.id for e, _ in samples_of(open_split(DataConfig(data=tmp_path), None))}) == 3

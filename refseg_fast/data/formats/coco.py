@@ -14,6 +14,7 @@ from refseg_fast.data.formats.folders import FileSource
 from refseg_fast.data.formats.image_folders import find_images
 from refseg_fast.data.formats.json_files import first_list, read_json
 from refseg_fast.data.formats.source import Annotation, Reading, counted
+from refseg_fast.data.formats.spellings import split_in
 from refseg_fast.data.image_files import Size
 from refseg_fast.errors import InputError
 
@@ -83,10 +84,13 @@ class CocoSource(FileSource):
     def _images(self, file: Path, names: list[str]) -> dict[str, Path]:
         is_apart = file.parent.name.lower().startswith(("annotation", "label", "json"))
         root = file.parent.parent if is_apart else file.parent
-        subset = re.sub(r"^instances?_|_?annotations?_?|\.coco$", "", file.stem) or file.parent.name
+        subset = re.sub(r"^instances?_|_?annotations?_?|\.coco$", "", file.stem)
+        if not subset or (split_in(file.parent.name) and not split_in(subset)):
+            subset = file.parent.name
         usual = [root / "images" / subset, root / subset, root / subset / "images", file.parent]
         usual += [root / "images", root / "data", root, root.parent / "images" / subset, root.parent]
-        return find_images(names, usual, self.path if self.path in root.parents else root, subset)
+        top = self.path if self.path in root.parents else root
+        return find_images(names, usual, top, split_in(subset) or subset)
 
 
 def compact_polygons(entry: dict[str, Any]) -> dict[str, Any]:

@@ -18,12 +18,17 @@ def walk(folder: Path, depth: int = DEPTH) -> Iterator[tuple[Path, list[str]]]:
     """Each folder with its files' names, less what is hidden. A depth of 1 is the folder alone."""
     for name, folders, files in os.walk(folder, followlinks=True):
         is_last = len(Path(name).parts) - len(folder.parts) + 1 >= depth
-        folders[:] = [] if is_last else sorted(f for f in folders if not f.startswith((".", "__MACOSX")))
+        folders[:] = [] if is_last else sorted(f for f in folders if _is_worth_a_look(Path(name, f)))
         yield Path(name), [file for file in files if not file.startswith(".")]
 
 
-def files_under(folder: Path, suffixes: tuple[str, ...]) -> Iterator[Path]:
-    for parent, names in walk(folder):
+def _is_worth_a_look(folder: Path) -> bool:
+    leads_back = folder.is_symlink() and folder.parent.resolve().is_relative_to(os.path.realpath(folder))
+    return not leads_back and not folder.name.startswith((".", "__MACOSX"))
+
+
+def files_under(folder: Path, suffixes: tuple[str, ...], depth: int = DEPTH) -> Iterator[Path]:
+    for parent, names in walk(folder, depth):
         yield from (parent / name for name in sorted(n for n in names if n.lower().endswith(suffixes)))
 
 

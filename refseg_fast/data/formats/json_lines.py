@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from refseg_fast.data.formats.spellings import plain_name
-from refseg_fast.data.formats.table import MAX_LINE, Entry, TableSource
+from refseg_fast.data.formats.table import MAX_LINE, Entry, TableSource, has_our_columns
 from refseg_fast.errors import InputError
 
 
@@ -14,13 +14,18 @@ class JsonLinesSource(TableSource):
 
     @classmethod
     def reads(cls, file: Path) -> bool:
-        # With one of the three missing, the line's own error says more.
-        return len({"image", "text", "mask"} & set(map(plain_name, first_keys(file) or ()))) >= 2
+        # The results that `evaluate` writes have no mask, and nor has a phrase without a target.
+        keys = set(map(plain_name, first_keys(file) or ()))
+        return has_our_columns(keys) or ({"image", "text", "notarget"} <= keys and "iou" not in keys)
 
     @classmethod
     def datasets_at(cls, path: Path) -> list[str]:
-        is_damaged = path.is_file() and path.suffix.lower() in cls.suffixes and first_keys(path) is None
-        return [path.name] if is_damaged else super().datasets_at(path)
+        if not path.is_file():
+            return super().datasets_at(path)
+        # Of a file that is nearly right, the line's own error says most.
+        if (keys := first_keys(path)) is None:
+            return [path.name] if path.suffix.lower() in cls.suffixes else []
+        return [path.name] if len({"image", "text", "mask"} & set(map(plain_name, keys))) >= 2 else []
 
     def entries(self, file: Path) -> Iterator[tuple[int, Entry]]:
         for number, line in enumerate(_lines(file), 1):

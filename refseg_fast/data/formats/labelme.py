@@ -19,6 +19,7 @@ from refseg_fast.data.image_files import SUFFIXES
 from refseg_fast.errors import InputError
 
 IGNORED, BACKGROUND = "__ignore__", "_background_"
+_DEPTH = 12
 
 
 class LabelMeSource(FileSource):
@@ -34,7 +35,8 @@ class LabelMeSource(FileSource):
 
     def annotation_files(self) -> list[Path]:
         # A damaged file shows by its image, and must not be passed over in silence.
-        return [file for file in files_under(self.path, self.suffixes) if self.reads(file) or _beside(file)]
+        files = files_under(self.path, self.suffixes, _DEPTH)
+        return [file for file in files if self.reads(file) or _beside(file)]
 
     def names_for(self, file: Path) -> list[str]:
         # The file is named after its photo, which may be that of a train.
