@@ -29,7 +29,7 @@ def parse_settings(argv: Sequence[str]) -> list[Settings]:
     first.add_argument("--config", action="append", default=[])
     first.add_argument("--model")
     # Paths are taken as they are typed, and not as YAML.
-    first.add_argument("--data", nargs="+", action="extend")
+    first.add_argument("--data", "--data+", nargs="+", action="extend")
     known, flags = first.parse_known_args(argv)
     files = [read_config_file(name) for name in known.config]
     model = merged({}, *files).get("model") if known.model is None else known.model

@@ -27,7 +27,7 @@ from refseg_fast.text.mirroring import can_be_mirrored, mirrored_word
 from refseg_fast.text.parsers import Sentence, clean_text
 
 # Raise it whenever the same files would be prepared differently.
-CACHE_VERSION = 4
+CACHE_VERSION = 5
 _SUMMARY_ROW = -1
 
 

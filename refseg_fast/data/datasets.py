@@ -33,7 +33,7 @@ class DataConfig:
         skip_broken: Leaves out, and counts, samples whose files are missing or broken.
     """
 
-    data: Any = None
+    data: str | list[str] | None = None
     dataset: str | None = None
     split_by: str | None = None
     skip_broken: bool = False

@@ -57,6 +57,7 @@ def prepare(source: Source, asked: str | None, parser: str, *, skip_broken: bool
     )
     if photos and not source.has_splits() and source.division != "whole":
         side = source.split_named(split, ("train", "val"))
+        notes = [f"in the whole dataset, {note}" for note in notes]
         validation = held_out(source.path, photos, source.division, source.photo_name)
         by_image = {
             path: group for path, group in by_image.items() if (path in validation) == (side == "val")

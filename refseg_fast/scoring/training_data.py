@@ -54,8 +54,8 @@ def run_division(training: dict[str, Any]) -> Division:
 
 
 def lacks_splits(config: DataConfig) -> bool:
-    source = open_source(config)
-    return source is not None and not source.has_splits()
+    sources = map(open_source, config.each())
+    return all(source is not None and not source.has_splits() for source in sources)
 
 
 def is_training_file(config: DataConfig, checkpoint: Checkpoint) -> bool:

@@ -38,7 +38,8 @@ def choose_division(config: TrainConfig) -> Division:
     if not init or run_division(read_description(init)["training"]) != "by_name":
         return "by_content"
     initial = load_checkpoint(init, config.model.architecture)
-    return "by_name" if lacks_splits(config.data) and is_training_file(config.data, initial) else "by_content"
+    has_its_file = any(lacks_splits(data) and is_training_file(data, initial) for data in config.data.each())
+    return "by_name" if has_its_file else "by_content"
 
 
 def starting_point(config: TrainConfig, split: Split, parser: str) -> Checkpoint:

@@ -10,6 +10,7 @@ import torch
 import refseg_fast
 from refseg_fast.data import shapes
 from refseg_fast.errors import InputError
+from tests.datasets import box, write_coco
 from tests.launch import parse_config, train
 from tests.releases import record
 
@@ -75,3 +76,10 @@ def test_a_stored_section_of_the_other_model_excuses_no_flag(release, monkeypatc
     monkeypatch.chdir(release)
     with pytest.raises(InputError, match="pass --model lscm"):
         parse_config([*source, "--init", "vlt", "--lscm.alpha", 0.5])
+
+
+def test_a_run_is_fine_tuned_on_several_datasets(release, own_data):
+    export = write_coco(release / "export" / "a.json", [[("dog", [box(2, 2, 30, 30)])]] * 4)
+    flags = ["--preset", "tiny", "--max_steps", 1, "--out", release / "new"]
+    assert train("--init", release / "vlt", "--data", own_data, export, *flags) == 0
+    assert "dog" in refseg_fast.load(release / "new", "cpu").checkpoint.tokenizer.vocabulary
