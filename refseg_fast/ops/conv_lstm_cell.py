@@ -1,8 +1,10 @@
 """The pointwise part of LSCM's ConvLSTM."""
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
+from refseg_fast._torch_private import is_exporting
 from refseg_fast.ops.backend import Sizes
 from refseg_fast.ops.cases import Draw, Inputs, Shape
 from refseg_fast.ops.choice import Kernel
@@ -50,6 +52,8 @@ def _formula(gates: Tensor, cell: Tensor, parameters: Tensor) -> tuple[Tensor, T
         variance, mean = torch.var_mean(values, (1, 2), correction=0, keepdim=True)
         inverse_deviation = (variance + NORM_EPSILON).rsqrt()
         statistics[index] = torch.cat([mean, inverse_deviation], 2)
+        if is_exporting():  # Engines have one kernel for this.
+            return F.layer_norm(values, values.shape[1:], eps=NORM_EPSILON) * gains[index] + biases[index]
         return torch.addcmul(biases[index], values - mean, gains[index] * inverse_deviation)
 
     j, i, f, o = widened(gates).unflatten(2, (4, cell.shape[2])).unbind(2)
