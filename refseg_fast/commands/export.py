@@ -19,12 +19,13 @@ def main(argv: Sequence[str] | None = None) -> None:
     add("--model", metavar="CLASS", help=cli.MODEL_HELP)
     add("--int8", action="store_true", help="compute in 8 bits, and print the mean IoU before and after")
     add = parser.add_argument_group("with --int8").add_argument
-    add("--data", metavar="PATH", help="a dataset's file or folder (default: the run's)")
+    add("--data", metavar="PATH", nargs="+", help="datasets' files or folders (default: the run's)")
     add("--dataset", help="which of the folder's datasets, such as refcoco+ (default: the run's)")
     add("--split_by", metavar="NAME", help="the partition: unc, umd, google or berkeley")
     add("--skip_broken", action="store_true", help="leave out missing or broken samples")
     add("--train_split", metavar="NAME", help="the split to calibrate on (default: the run's, or train)")
     add("--val_split", metavar="NAME", help="the split to score on (default: the run's, or val)")
+    add("--made", action="store_true", help="also score the phrases that are made from category names")
     add("--max_loss", metavar="IOU", type=float, help="the most mean IoU that it may cost (default: 0.01)")
     options = vars(parser.parse_args(argv))
 

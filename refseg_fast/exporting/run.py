@@ -19,8 +19,6 @@ from refseg_fast.models.registry import MODELS, ModelChoice
 from refseg_fast.scoring import open_dataset, score
 from refseg_fast.scoring.samples import Samples
 from refseg_fast.scoring.training_data import (
-    is_training_file,
-    lacks_splits,
     run_division,
     run_settings,
     with_training_data,
@@ -33,6 +31,7 @@ from refseg_fast.terminal import say
 class Int8Config:
     train_split: str | None = None
     val_split: str | None = None
+    made: bool = False
     max_loss: float = 0.01
 
     def __post_init__(self) -> None:
@@ -111,20 +110,15 @@ def _train_and_val(
     data: DataConfig, config: Int8Config, checkpoint: Checkpoint, run: Settings
 ) -> tuple[Samples, Samples]:
     """What is left unsaid is as it was in training."""
-    is_the_run_s = data.data is None
-    data = with_training_data(data, checkpoint, run)
-    if not is_the_run_s and lacks_splits(data):
-        is_the_run_s = is_training_file(data, checkpoint)
-    elif not is_the_run_s:
-        is_the_run_s = checkpoint.training.get("dataset") in (data.dataset, Path(str(data.data)).name)
-    own = run if is_the_run_s else {}
-    train = config.train_split or own.get("train_split", "train")
-    val = config.val_split or own.get("val_split", "val")
+    train = config.train_split or run.get("train_split", "train")
+    val = config.val_split or run.get("val_split", "val")
     if train == val:
         raise InputError(f"int8 would be calibrated and scored on {val}: give another --val_split")
-    options: Settings = dataclasses.asdict(data) | {
-        "parser": checkpoint.tokenizer.parser,
-        "division": run_division(checkpoint.training) if is_the_run_s else "by_content",
-    }
+    options: Settings = dataclasses.asdict(with_training_data(data, checkpoint, run))
+    # A dataset without splits is divided as in training, so that no training photo is scored.
+    options |= {"parser": checkpoint.tokenizer.parser, "division": run_division(checkpoint.training)}
     path = options.pop("data")
-    return open_dataset(path, split=train, **options), open_dataset(path, split=val, **options)
+    return (
+        open_dataset(path, split=train, made=True, **options),
+        open_dataset(path, split=val, made=config.made, **options),
+    )

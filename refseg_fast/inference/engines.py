@@ -1,7 +1,6 @@
 """Runs an ONNX graph on the CPU, with OpenVINO or ONNX Runtime."""
 
 import importlib.util
-import threading
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
@@ -13,7 +12,10 @@ from refseg_fast.extras import import_extra
 
 Arrays = dict[str, np.ndarray]
 Graph = Callable[[Arrays], Arrays]
-"""From inputs to outputs, by name. It ignores the inputs that it does not have."""
+"""From inputs to outputs, by name. It ignores the inputs that it does not have.
+
+The next call may overwrite the outputs, which are not copied, as an image's features may take 150 MB.
+"""
 
 
 class Engine(NamedTuple):
@@ -32,12 +34,13 @@ def _with_openvino(onnx: bytes, precision: str, sizes: Mapping[str, int]) -> Gra
         "INFERENCE_PRECISION_HINT": {"float32": "f32", "bfloat16": "bf16"}[precision],
         "INFERENCE_NUM_THREADS": torch.get_num_threads(),
     }
-    request, lock = core.compile_model(model, "CPU", settings).create_infer_request(), threading.Lock()
+    request = core.compile_model(model, "CPU", settings).create_infer_request()
     names = [port.any_name for port in model.outputs]
 
     def run(inputs: Arrays) -> Arrays:
-        with lock:
-            outputs = request.infer({name: inputs[name] for name in shapes}, share_inputs=True)
+        outputs = request.infer(
+            {name: inputs[name] for name in shapes}, share_inputs=True, share_outputs=True
+        )
         return dict(zip(names, outputs.values(), strict=True))
 
     return run

@@ -1,6 +1,7 @@
 """What `load` makes of an exported folder."""
 
 import functools
+import threading
 from collections.abc import Sequence
 
 import numpy as np
@@ -15,6 +16,25 @@ from refseg_fast.inference.prediction import BaseSegmenter, Prediction
 from refseg_fast.text.tokenizer import Phrase
 
 
+class ExportedPrediction(Prediction):
+    """Its masks are resized without torch, whose threads would go on spinning beside the engine's."""
+
+    def mask(self, index: int) -> np.ndarray:
+        (height, width), side, rows, columns = self.placement
+        wide = _with_rows(_with_rows(self.coarse[index].numpy().T, side)[columns], width).T
+        return _with_rows(_with_rows(wide, side)[rows], height) > 0
+
+
+def _with_rows(plane: np.ndarray, count: int) -> np.ndarray:
+    """Resizes the first axis as `F.interpolate` does."""
+    centres = ((np.arange(count) + 0.5) * len(plane) / count - 0.5).clip(0, len(plane) - 1)
+    above = centres.astype(np.int64)
+    resized = np.diff(plane, axis=0, append=plane[-1:])[above]
+    resized *= (centres - above).astype(np.float32)[:, None]
+    resized += plane[above]
+    return resized
+
+
 class ExportedSegmenter(BaseSegmenter):
     """Runs on the CPU, one photo and one phrase at a time: engines are far faster at fixed sizes."""
 
@@ -26,7 +46,7 @@ class ExportedSegmenter(BaseSegmenter):
             precision = fastest if export.allows_bfloat16 and fastest in possible else "float32"
         if precision not in possible:
             raise InputError(f"{self.engine} does not run in {precision}: choose {' or '.join(possible)}")
-        self.precision = precision
+        self.precision, self._lock = precision, threading.Lock()
 
     def with_precision(self, precision: str) -> "ExportedSegmenter":
         return self if precision == self.precision else type(self)(self.checkpoint, precision, self.engine)
@@ -46,13 +66,13 @@ class ExportedSegmenter(BaseSegmenter):
         logits = self.logits(
             square_image(image, placement).numpy(), tokens.ids.numpy(), tokens.parents.numpy()
         )
-        return Prediction(phrases, torch.from_numpy(logits), placement)
+        return ExportedPrediction(phrases, torch.from_numpy(logits), placement)
 
     def logits(self, square: np.ndarray, tokens: np.ndarray, parents: np.ndarray) -> np.ndarray:
         """From a uint8 square `[S,S,3]`, and rows `[E,T]` that are padded to the word limit, to `[E,h,w]`."""
-        image_stage, expression_stage = self._stages
-        shared: Arrays = image_stage({"images": square[None]}) | {"image_index": np.zeros(1, np.int64)}
-        rows = zip(tokens[:, None], parents[:, None], strict=True)
-        return np.concatenate(
-            [expression_stage(shared | {"tokens": ids, "parents": tree})["logits"] for ids, tree in rows]
-        )
+        with self._lock:
+            image_stage, expression_stage = self._stages
+            shared: Arrays = image_stage({"images": square[None]}) | {"image_index": np.zeros(1, np.int64)}
+            rows = zip(tokens[:, None], parents[:, None], strict=True)
+            inputs = (shared | {"tokens": ids, "parents": tree} for ids, tree in rows)
+            return np.stack([expression_stage(each)["logits"][0].copy() for each in inputs])

@@ -20,11 +20,15 @@ from refseg_fast import devices, evaluate, nn, predict
 from refseg_fast.checkpoints import Checkpoint, load_checkpoint, save_checkpoint
 from refseg_fast.commands.export import main
 from refseg_fast.data import shapes
+from refseg_fast.data.datasets import DataConfig
+from refseg_fast.data.images import place
 from refseg_fast.errors import InputError
 from refseg_fast.exporting import run
 from refseg_fast.extras import NO_TELEMETRY, import_extra
 from refseg_fast.inference import export_folder
 from refseg_fast.inference.engines import ENGINES
+from refseg_fast.inference.exported import ExportedPrediction
+from refseg_fast.inference.protocols import original_logits
 from refseg_fast.models import build_model, model_preset
 from tests.launch import finish, start
 
@@ -55,6 +59,14 @@ def test_an_export_predicts_as_its_checkpoint(trained, exported, name, engine):
     assert np.abs(expected.probabilities[0] - expected.probabilities[1]).max() > 0.01
     np.testing.assert_allclose(found.probabilities, expected.probabilities, atol=1e-4)
     assert found.phrases == expected.phrases
+
+
+@pytest.mark.parametrize("size", [(480, 640), (333, 100), (20, 31), (1, 900)])
+def test_an_exports_masks_are_those_that_are_scored(size):
+    coarse, placement = torch.randn(1, 16, 16, generator=torch.Generator().manual_seed(0)), place(size, 64)
+    logits = original_logits(coarse[0], placement).numpy()
+    mask, clear = ExportedPrediction([], coarse, placement).mask(0), np.abs(logits) > 1e-4
+    assert np.array_equal(mask[clear], logits[clear] > 0) and 0 < mask.mean() < 1
 
 
 def test_threads_and_copies_get_their_own_results(exported, engine):
@@ -137,6 +149,13 @@ def test_int8_is_calibrated_on_train_and_scored_on_val(
     assert counts["QuantizeLinear"] >= counts["Conv"] > 0 and not counts["BatchNormalization"]
 
 
+def test_int8_keeps_its_calibration_apart_in_a_file_without_splits(trained, own_data):
+    checkpoint = load_checkpoint(trained["vlt"])
+    splits = run._train_and_val(DataConfig(data=own_data), run.Int8Config(), checkpoint, {})
+    train, val = (set(samples.split.pixel_keys.tolist()) for samples in splits)
+    assert train and val and not train & val
+
+
 def test_int8_that_loses_too_much_is_not_written(export, trained, without_tracing, tmp_path, monkeypatch):
     scores = iter([0.5, 0.48])
     monkeypatch.setattr(run, "quantized", lambda export, split: export)
@@ -190,9 +209,9 @@ def test_our_modules_go_through_torchs_own_onnx_export(export):
 def test_nothing_is_overwritten_or_left_half_written(exported, trained, export, tmp_path, monkeypatch):
     stored = export_folder.load_export(exported["vlt"])
     (tmp_path / "mine.txt").write_text("mine")
-    for place in (tmp_path, tmp_path / "mine.txt", tmp_path / "mine.txt" / "below", exported["vlt"]):
+    for out in (tmp_path, tmp_path / "mine.txt", tmp_path / "mine.txt" / "below", exported["vlt"]):
         with pytest.raises(InputError, match="give --out"):
-            export(trained["vlt"], place)
+            export(trained["vlt"], out)
 
     write = export_folder.write_atomically
 
