@@ -108,7 +108,7 @@ class Direct {
   INLINE void pack_weights(const Vec (&squares)[1][kLanes], Packed out) const {
     if constexpr (kPaired) {
       UNROLL for (int i = 0; i < kLanes / 2; ++i)
-          store(out.at(0, i), as_pairs(squares[0][2 * i], squares[0][2 * i + 1]));
+          store(out.at(0, i), round_to_pairs(squares[0][2 * i], squares[0][2 * i + 1]));
     } else {
       UNROLL for (int i = 0; i < kLanes; ++i) store(out.at(0, i), squares[0][i]);
     }

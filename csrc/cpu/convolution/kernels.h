@@ -17,11 +17,12 @@ constexpr int64_t kLeastWinogradPixels = 15 * 15;
 template <class Body>
 void with_method(const Convolution& p, bool mirrored, Body body) {
   if (p.out_height > p.height) return body(Winograd<Upsampling>(p));
-  const bool paired = kMultipliesPairs && p.dtype == DType::bfloat16;
-  const bool pays =
-      p.in_channels >= kLeastWinogradChannels && (!paired || p.height * p.width >= kLeastWinogradPixels);
-  if (p.size == 3 && p.stride == 1 && (pays || mirrored)) return body(Winograd<Plain>(p));
-  paired ? body(Direct<kMultipliesPairs>(p)) : body(Direct<false>(p));
+  with_element(p.dtype, [&]<class E>() {
+    constexpr bool kPaired = kPerLane<E> == 2;
+    const bool pays =
+        p.in_channels >= kLeastWinogradChannels && (!kPaired || p.height * p.width >= kLeastWinogradPixels);
+    p.size == 3 && p.stride == 1 && (pays || mirrored) ? body(Winograd<Plain>(p)) : body(Direct<kPaired>(p));
+  });
 }
 
 void convolve(const ConvolutionForward& p) {

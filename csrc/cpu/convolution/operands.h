@@ -5,8 +5,6 @@
 // rest.
 #pragma once
 
-#include <type_traits>
-
 #include "cpu/convolution/panels.h"
 #include "cpu/convolution/problems.h"
 #include "cpu/frozen_norm.h"

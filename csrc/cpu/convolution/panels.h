@@ -1,7 +1,9 @@
 // The innermost loop of every convolution: a few rows of sums, kept in registers.
 #pragma once
 
-#include "cpu/convert.h"
+#include <type_traits>
+
+#include "cpu/lanes.h"
 
 namespace refseg::cpu {
 namespace {
@@ -10,20 +12,9 @@ constexpr int kPanelRows = 6, kPanelVectors = kRegisters / 8;
 // The width of the right factor and of the sums.
 constexpr int64_t kPanel = kPanelVectors * kLanes;
 
-// Where the processor multiplies them, a factor's 32-bit cell holds two bfloat16 values of the depth.
-#ifdef __AVX512BF16__
-constexpr bool kMultipliesPairs = true;
-INLINE Vec add_pair_products(Vec sums, Vec a, Vec b) {
-  return _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
-}
-INLINE Vec as_pairs(Vec first, Vec second) {
-  return (Vec)(widen((HalfBits)_mm512_cvtneps_pbh(first)) | widen((HalfBits)_mm512_cvtneps_pbh(second))
-                                                                << 16);
-}
-#else
-constexpr bool kMultipliesPairs = false;
-INLINE Vec add_pair_products(Vec, Vec, Vec) { __builtin_trap(); }
-INLINE Vec as_pairs(Vec, Vec) { __builtin_trap(); }
+#ifndef __AVX512BF16__
+// Named only by methods that this instruction set never builds.
+INLINE Vec round_to_pairs(Vec, Vec) { __builtin_trap(); }
 #endif
 
 // Weights that will be packed next: `runs` of `length` values, `stride` apart. Fetched a few cache lines at a
@@ -50,7 +41,8 @@ class Upcoming {
   int64_t runs_ = 0, length_ = 0, stride_ = 0, each_ = 0, offset_ = 0;
 };
 
-// sums [rows,kPanel] = left [rows,depth] · right [depth,kPanel], in the first `columns`.
+// sums [rows,kPanel] = left [rows,depth] · right [depth,kPanel], in the first `columns`. Where the factors
+// are paired, each 32-bit cell holds two bfloat16 values of the depth.
 struct Panel {
   int64_t rows, columns, depth;
   const float* left;  // Its cells are broadcast, so it may lie either way round.
@@ -62,6 +54,7 @@ struct Panel {
 
 template <bool Paired, int Rows, int Vectors>
 __attribute__((noinline)) void multiply_rows(const Panel& p, const float* left, float* sums) {
+  constexpr const std::conditional_t<Paired, Pair, float>* kind = nullptr;
   Vec total[Rows][Vectors] = {};
   const float *right = p.right, *end = right + p.depth * kPanel, *ahead = left + 2 * Rows * p.row_stride;
   do {
@@ -69,16 +62,9 @@ __attribute__((noinline)) void multiply_rows(const Panel& p, const float* left, 
     Vec vectors[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) vectors[v] = load(right + v * kLanes);
     UNROLL for (int r = 0; r < Rows; ++r) {
-      uint32_t cell;
-      __builtin_memcpy(&cell, left + r * p.row_stride, sizeof cell);
-      const Vec spread = (Vec)(Bits{} + cell);
-      UNROLL for (int v = 0; v < Vectors; ++v) {
-        if constexpr (Paired) {
-          total[r][v] = add_pair_products(total[r][v], spread, vectors[v]);
-        } else {
-          total[r][v] += spread * vectors[v];
-        }
-      }
+      const Vec spread = broadcast(left + r * p.row_stride);
+      UNROLL for (int v = 0; v < Vectors; ++v) total[r][v] =
+          multiply_add(kind, total[r][v], spread, vectors[v]);
     }
     left += p.depth_stride;
     right += kPanel;

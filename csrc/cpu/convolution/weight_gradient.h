@@ -11,7 +11,7 @@ INLINE void pair_rows(Packed matrix, int64_t rows, int64_t columns) {
   for (int64_t row = 0; row < rows; row += 2) {
     for (int64_t c = 0; c < columns; c += kLanes) {
       const Vec second = row + 1 < rows ? load(matrix.at(0, row + 1) + c) : Vec{};
-      store(matrix.at(0, row / 2) + c, as_pairs(load(matrix.at(0, row) + c), second));
+      store(matrix.at(0, row / 2) + c, round_to_pairs(load(matrix.at(0, row) + c), second));
     }
   }
 }
