@@ -24,6 +24,7 @@ DEPENDENCIES = [
     "accelerate>=1.0",
     "filelock>=4.0",
     "huggingface_hub",
+    "jinja2>=3.1",
     "jsonargparse[signatures]>=5.0",
     "matplotlib>=3.8",
     "numpy>=1.26",

@@ -113,15 +113,8 @@ class Operators {
   }
 
   static Triple query_attention_backward(OptionalTensor grad_output, OptionalTensor grad_weights,
-                                         Tensor queries, Tensor keys, Tensor values, OptionalTensor word_mask,
-                                         double scale) {
-    return propagate_backward(grad_output, grad_weights, queries, keys, values, std::nullopt, word_mask, 1,
-                              scale);
-  }
-
-  static Triple query_attention_backward_from_weights(OptionalTensor grad_output, OptionalTensor grad_weights,
-                                                      Tensor weights, Tensor queries, Tensor keys,
-                                                      Tensor values, OptionalTensor word_mask, double scale) {
+                                         Tensor weights, Tensor queries, Tensor keys, Tensor values,
+                                         OptionalTensor word_mask, double scale) {
     return attention_backward(grad_output, grad_weights, weights, queries, keys, values, std::nullopt,
                               word_mask, 1, scale);
   }
@@ -199,7 +192,7 @@ class Operators {
 
   static void implement(torch::stable::detail::StableLibrary& library) {
     library.impl("query_attention", TORCH_BOX(&query_attention));
-    library.impl("query_attention_backward", TORCH_BOX(&query_attention_backward_from_weights));
+    library.impl("query_attention_backward", TORCH_BOX(&query_attention_backward));
     library.impl("propagate", TORCH_BOX(&propagate));
     library.impl("propagate_backward", TORCH_BOX(&propagate_backward));
     library.impl("gather", TORCH_BOX(&gather));

@@ -25,7 +25,8 @@ class CpuOperators : Operators<Device> {
   static std::tuple<Tensor, Tensor, Tensor> attend_backward(Tensor grad_output, Tensor queries, Tensor keys,
                                                             Tensor values, OptionalTensor word_mask,
                                                             double scale) {
-    return Core::query_attention_backward(grad_output, std::nullopt, queries, keys, values, word_mask, scale);
+    return Core::propagate_backward(grad_output, std::nullopt, queries, keys, values, std::nullopt, word_mask,
+                                    1, scale);
   }
 
   static void read(Mutan& p, const Call& call, const Tensor& vision, const Tensor& language,

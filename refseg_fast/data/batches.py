@@ -96,6 +96,10 @@ class CachedViews(NamedTuple):
     def name(self, split: Split, image: int, view: View) -> str:
         return f"{self.encoder}-{view.name(split, image)}"
 
+    def stems(self, split: Split) -> set[str]:
+        """What the names of each image's views have before their dot."""
+        return {f"{self.encoder}-{key}" for key in split.image_keys.tolist()}
+
 
 @dataclass
 class _Batches(Dataset[Any]):

@@ -81,7 +81,10 @@ class FeatureStore:
             self._stop_writing(error)
 
     def prune(self, wanted: Container[str]) -> int:
-        """Removes what is over the budget or long unused. Returns the bytes that `wanted` files may take."""
+        """Removes what is over the budget or long unused. Returns the bytes that the run's files may take.
+
+        `wanted` holds their names, up to the first dot.
+        """
         try:
             with self._locked():
                 files = self._files()
@@ -91,8 +94,9 @@ class FeatureStore:
                     self.budget = max(self.budget, used)
                 room, oldest = self._room(used), time.time() - KEPT_SECONDS
                 self._spare = []
-                for file in sorted(files, key=lambda file: (file.stem in wanted, files[file].st_mtime)):
-                    is_spare = file.stem not in wanted
+                own = {file for file in files if file.name.partition(".")[0] in wanted}
+                for file in sorted(files, key=lambda file: (file in own, files[file].st_mtime)):
+                    is_spare = file not in own
                     if used > room or (is_spare and files[file].st_mtime < oldest):
                         used -= _remove(file)
                     elif is_spare:

@@ -33,8 +33,8 @@ class View(NamedTuple):
 
     def name(self, split: Split, image: int) -> str:
         """The same in every dataset that has this image. The pixel key tells which way up it is read."""
-        keys = int(split.image_keys[image]), int(split.pixel_keys[image])
-        return digest([[VIEWS_VERSION, PIL.__version__, *keys, self]])
+        own = digest([[VIEWS_VERSION, PIL.__version__, int(split.pixel_keys[image]), self]])
+        return f"{split.image_keys[image]}.{own}"
 
 
 def random_view(seed: Sequence[int]) -> View:

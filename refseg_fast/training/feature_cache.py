@@ -1,7 +1,6 @@
 """Runs a frozen backbone once for each view of an image, and reads its features back after that."""
 
 import hashlib
-import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -15,7 +14,7 @@ from refseg_fast._torch_private import has_hooks, write_count
 from refseg_fast.data.batches import CachedViews, ScoringBatch
 from refseg_fast.data.feature_store import FeatureStore, features_folder
 from refseg_fast.data.records import Split
-from refseg_fast.data.views import Frame, View, as_batch, fixed_view
+from refseg_fast.data.views import Frame, View, as_batch
 from refseg_fast.encoders import Backbone, FeaturePyramid
 from refseg_fast.inference.logits import DEFAULT_BATCH_SIZE, coarse_logits
 from refseg_fast.models import Expressions, SegmentationModel
@@ -150,13 +149,8 @@ def open_feature_caches(
 def _make_room(
     for_training: FeatureCache, train: Split, view_count: int, for_validation: FeatureCache, val: Split
 ) -> None:
-    wanted = {for_validation.views.name(val, image, View()) for image in range(val.image_count)}
-    for image, number in itertools.product(range(train.image_count), range(view_count)):
-        # Which images can be mirrored is not known until they are read.
-        view = fixed_view(train, image, number)
-        wanted |= {for_training.views.name(train, image, v) for v in {view, view._replace(mirror=False)}}
     store = for_training.views.store
-    room = store.prune(wanted)
+    room = store.prune(for_training.views.stems(train) | for_validation.views.stems(val))
     needed = train.image_count * view_count * for_training.bytes_per_view
     needed += val.image_count * for_validation.bytes_per_view
     fit = f"within a budget of {filesize.decimal(store.budget)}"
