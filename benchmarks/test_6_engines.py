@@ -69,6 +69,8 @@ def _graphs(checkpoint):
 
 def _peers(graph, inputs):
     options, core = onnxruntime.SessionOptions(), openvino.Core()
+    threads = options.intra_op_num_threads = torch.get_num_threads()
+    core.set_property("CPU", {"INFERENCE_NUM_THREADS": threads})
     # Its threads would spin while the next side is timed.
     options.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
