@@ -14,8 +14,8 @@ def summed_loss(logits: Tensor, masks: Tensor, recipe: Recipe, ignored: Tensor |
     """
 
     def shares(squares: Tensor) -> Tensor:
-        fine = (squares[:, None] / 255).to(logits.dtype)
-        return F.avg_pool2d(fine, recipe.loss_stride) if recipe.loss_stride > 1 else fine
+        fine = squares[:, None].to(logits.dtype)
+        return (F.avg_pool2d(fine, recipe.loss_stride) if recipe.loss_stride > 1 else fine) / 255
 
     targets = shares(masks)
     counted = None if ignored is None else shares(255 - ignored)

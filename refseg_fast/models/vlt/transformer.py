@@ -21,7 +21,7 @@ def _dropout(layer: nn.Dropout, rows: Tensor) -> Tensor:
     bits = torch.empty(-(-rows.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
     draws = bits.view(torch.int16)[: rows.numel()].view(rows.shape)
     kept = torch.ge(draws, int(layer.p * 2**16) - 2**15, out=rows.new_empty(rows.shape))
-    return rows * kept.div_(1 - layer.p)
+    return rows * kept.mul_(1 / (1 - layer.p))
 
 
 class Attention(nn.Module):
