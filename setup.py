@@ -39,6 +39,8 @@ DEPENDENCIES = [
     "spacy>=3.8.2,<4",
     "tensorboard",
     "timm>=1.0.22",
+    "tokenizers",
+    "transformers>=5.27.1,<6",
 ]
 
 # Top-level names: in a checkout, the source folder `refseg_fast/` hides the installed package.

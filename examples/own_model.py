@@ -28,7 +28,9 @@ class PixelMatch(SegmentationModel):
     def __init__(self, config: ModelConfig, vocabulary_size: int, *, pretrained: bool = False) -> None:
         super().__init__(config, vocabulary_size)
         width = config.head.channels
-        self.backbone = Backbone(config.backbone, levels=2, pretrained=pretrained)
+        self.backbone = Backbone(
+            config.backbone, levels=2, pretrained=pretrained, image_size=config.image_size
+        )
         self.text = build_text_encoder(config.text, vocabulary_size, width)
         grid = config.image_size // self.backbone.strides[0]
         self.lateral = nn.Conv2d(self.backbone.channels[0], width, 1)

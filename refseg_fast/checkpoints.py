@@ -1,8 +1,10 @@
-"""A model on disk: one safetensors file with all that is needed to run it. Reading one runs no code."""
+"""A model on disk: one safetensors file, which names its frozen hub encoders. Reading one runs no code."""
 
+import codecs
 import contextlib
 import hashlib
 import json
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -15,6 +17,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from refseg_fast.encoders.origins import Origin, current_origins, rebuilding
+from refseg_fast.encoders.sources import public_name
 from refseg_fast.errors import InputError
 from refseg_fast.files import write_atomically
 from refseg_fast.models import ModelConfig, SegmentationModel, build_model
@@ -22,9 +26,13 @@ from refseg_fast.models.registry import ModelChoice, stored_model
 from refseg_fast.settings import Settings, merged, user_path
 from refseg_fast.text.tokenizer import Tokenizer
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""The newest. A model without pretrained encoders from the hub or a folder is still written in format 1."""
 MODEL_FILE = "model.safetensors"
 LAST_FILE = "last.safetensors"
+FOLDERS_FILE = "encoder_folders.txt"
+"""Beside a checkpoint, it says where the encoders that came from folders lie on this machine."""
+ENCODER_SETTINGS = [("backbone", "name"), ("text", "encoder")]
 FILE_SETTINGS = [("backbone", "weights"), ("text", "vectors")]
 FROM_A_FILE = "file:"
 """With the file's name, it stands in a checkpoint for a path on the machine that trained it."""
@@ -55,7 +63,16 @@ def without_local_paths(settings: Settings) -> Settings:
         source = settings[section][key]
         if not re.fullmatch(rf"random|pretrained|glove|spacy:\w+|{FROM_A_FILE}[^/]*", source):
             settings = merged(settings, {section: {key: FROM_A_FILE + Path(source).name}})
+    for section, key in ENCODER_SETTINGS:
+        if name := settings[section].get(key):
+            settings = merged(settings, {section: {key: public_name(name)}})
     return settings
+
+
+def _named_weights(model: SegmentationModel, origins: dict[str, Origin]) -> dict[str, Tensor]:
+    """Those that a checkpoint leaves out, as it holds their source's name and digest."""
+    prefixes = tuple(f"{name}." for name, origin in origins.items() if origin.digest)
+    return {name: weight for name, weight in model.state_dict().items() if name.startswith(prefixes)}
 
 
 def save_checkpoint(
@@ -65,15 +82,19 @@ def save_checkpoint(
     tensors: dict[str, Tensor] | None = None,
 ) -> None:
     """`state` and `tensors` are what a training run adds in order to resume."""
-    everything = {f"model.{name}": value for name, value in checkpoint.model.state_dict().items()}
+    origins = current_origins(checkpoint.model)
+    named = _named_weights(checkpoint.model, origins)
+    everything = {f"model.{n}": value for n, value in checkpoint.model.state_dict().items() if n not in named}
     everything |= {"training_images": torch.from_numpy(checkpoint.training_images)} | (tensors or {})
     description = {
-        "format": FORMAT_VERSION,
+        "format": FORMAT_VERSION if origins or checkpoint.tokenizer.has_pieces else 1,
         "config": without_local_paths(checkpoint.model.config.settings()),
         **checkpoint.tokenizer.stored(),
         "training": checkpoint.training,
         "state": state,
     }
+    if origins:
+        description["encoders"] = {name: origin.stored() for name, origin in origins.items()}
     # Copied, as cuDNN keeps an RNN's weights in one buffer, which safetensors refuses.
     plain = {
         name: t.to("cpu", memory_format=torch.contiguous_format, copy=True) for name, t in everything.items()
@@ -143,18 +164,27 @@ def load_checkpoint(path: str | Path, model: ModelChoice | None = None) -> Check
     weights = {name.removeprefix("model."): t for name, t in tensors.items() if name.startswith("model.")}
     with _explaining_mismatches(path):
         tokenizer = Tokenizer.restore(description, config.text.max_words)
+        folders, stored = _encoder_folders(model_file(path)), dict(description.get("encoders", {}))
+        origins = {name: Origin(**origin, folders=folders) for name, origin in stored.items()}
         # Building a model draws random numbers, which loading one must not take from the caller.
-        with torch.random.fork_rng(devices=[]):
+        with torch.random.fork_rng(devices=[]), rebuilding(origins.values()):
             built = build_model(config, len(tokenizer.vocabulary))
-        built.load_state_dict(weights)
+        built.load_state_dict(_named_weights(built, origins) | weights)
         images = tensors["training_images"].numpy().copy()
         return Checkpoint(built.eval(), tokenizer, images, description["training"])
+
+
+def _encoder_folders(checkpoint: Path) -> list[Path]:
+    """One a line. A relative path starts at the checkpoint's folder."""
+    file = checkpoint.absolute().with_name(FOLDERS_FILE)
+    lines = file.read_bytes().removeprefix(codecs.BOM_UTF8).splitlines() if file.is_file() else []
+    return [file.parent / user_path(os.fsdecode(line.strip()), str(file)) for line in lines if line.strip()]
 
 
 @contextlib.contextmanager
 def _explaining_mismatches(path: str | Path) -> Iterator[None]:
     try:
         yield
-    except (KeyError, TypeError, OverflowError, RuntimeError) as error:
+    except (KeyError, TypeError, AttributeError, OverflowError, RuntimeError) as error:
         cause = " ".join(str(error).split())[:200]
         raise InputError(f"{model_file(path)} does not match the model that it describes: {cause}") from error

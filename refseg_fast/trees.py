@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from refseg_fast.text import parsers
+from refseg_fast.text.piece_trees import piece_parents
 
 
 def word_parents(sentences: Sequence[str]) -> tuple[list[list[str]], Tensor, Tensor]:
@@ -48,24 +49,5 @@ def _aligned(document: Any, spans: list[list[int]]) -> list[int]:
         raise ValueError(
             f"the offsets reach past the end of {document.text!r}: pass the very text that was tokenized"
         )
-    covered = [
-        [
-            word
-            for word in document
-            if not word.is_space and max(start, word.idx) < min(end, word.idx + len(word))
-        ]
-        for start, end in spans
-    ]
-    first_token: dict[int, int] = {}
-    for token, words in enumerate(covered):
-        for word in words:
-            first_token.setdefault(word.i, token)
-    parents = []
-    for token, words in enumerate(covered):
-        if own := [word for word in words if first_token[word.i] == token]:
-            # A token may start several words. Following the highest of them cannot make a cycle.
-            ancestors = min((list(word.ancestors) for word in own), key=len)
-            parents.append(next((first_token[word.i] for word in ancestors if word.i in first_token), -1))
-        else:
-            parents.append(first_token[words[0].i] if words else -1)
-    return parents
+    words = [(word.idx, word.idx + (0 if word.is_space else len(word))) for word in document]
+    return piece_parents(words, [word.head.i for word in document], spans)

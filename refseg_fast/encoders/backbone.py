@@ -1,19 +1,24 @@
 """The image encoder: a network's last feature maps, with its normalisation, freezing and dropout."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
+from refseg_fast.encoders.fast_layers import fast_layers
 from refseg_fast.encoders.frozen import run_frozen
+from refseg_fast.encoders.hub_networks import hub_network
 from refseg_fast.encoders.network import BackboneConfig, ImageNetwork
+from refseg_fast.encoders.sources import names_a_source
 from refseg_fast.encoders.timm_networks import timm_network
 from refseg_fast.encoders.tiny import tiny_network
 from refseg_fast.errors import InputError
 
-# By `backbone.name`, or by its part before a colon. Any other name is timm's.
+# By `backbone.name`, or by its part before a colon. Any other name is a hub's, a folder's or timm's.
 IMAGE_NETWORKS: dict[str, Callable[[BackboneConfig], ImageNetwork]] = {
     "tiny": tiny_network,
 }
@@ -27,18 +32,28 @@ class FeaturePyramid(NamedTuple):
 
 
 class Backbone(nn.Module):
-    """From RGB images, 0 to 255, to the last `levels` feature maps."""
+    """From RGB images, 0 to 255, to the last `levels` feature maps.
+
+    `image_size` is the images' side. Without it, a network of one size takes the one that it was trained at.
+    """
 
     mean: Tensor
     std: Tensor
 
-    def __init__(self, config: BackboneConfig, levels: int, *, pretrained: bool) -> None:
+    def __init__(
+        self, config: BackboneConfig, levels: int, *, pretrained: bool, image_size: int | None = None
+    ) -> None:
         super().__init__()
         self.frozen, self.levels = config.frozen, levels
-        build = IMAGE_NETWORKS.get(config.name.partition(":")[0], timm_network)
-        self.network, channels, strides, mean, std = build(
-            config if pretrained else dataclasses.replace(config, weights="random")
-        )
+        weights, side = config.weights if pretrained else "random", config.image_size or image_size
+        built = _network(dataclasses.replace(config, weights=weights, image_size=side), levels)
+        self.network, channels, strides, mean, std = built[:5]
+        self.side = built.side or config.image_size
+        if config.layers and not built.chose_layers:
+            raise InputError(f"backbone.layers does nothing to {config.name}, which has stages: leave it out")
+        if self.side and image_size:
+            strides = [max(round(stride * image_size / self.side), 1) for stride in strides]
+        self._has_linears = any(isinstance(layer, nn.Linear) for layer in self.network.modules())
         if len(channels) < levels:
             raise InputError(
                 f"backbone {config.name} has {len(channels)} levels of features, and {levels} are needed"
@@ -61,9 +76,19 @@ class Backbone(nn.Module):
         if self.is_bgr:
             images = images.flip(1)
         normalized = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
-        # The fused form has no backward, and a compiler fuses by itself.
-        if torch.compiler.is_compiling() or (torch.is_grad_enabled() and not self.frozen):
-            levels = self.network(normalized)
-        else:
-            levels = run_frozen(self.network, normalized)
+        if self.side and self.side != images.shape[3]:
+            shrinks = self.side < images.shape[3]
+            normalized = F.interpolate(normalized, (self.side, self.side), mode="bilinear", antialias=shrinks)
+        with fast_layers() if self._has_linears else contextlib.nullcontext():
+            # The fused form has no backward, and a compiler fuses by itself.
+            if torch.compiler.is_compiling() or (torch.is_grad_enabled() and not self.frozen):
+                levels = self.network(normalized)
+            else:
+                levels = run_frozen(self.network, normalized)
         return FeaturePyramid(tuple(self.dropout(level) for level in levels[-self.levels :]))
+
+
+def _network(config: BackboneConfig, levels: int) -> ImageNetwork:
+    if build := IMAGE_NETWORKS.get(config.name.partition(":")[0]):
+        return build(config)
+    return hub_network(config, levels) if names_a_source(config.name) else timm_network(config, levels)

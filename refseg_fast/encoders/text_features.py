@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from refseg_fast.encoders.sources import absolute_name, names_a_source
 from refseg_fast.settings import require_at_least
 
 
@@ -13,11 +14,13 @@ class TextConfig:
     """The words.
 
     Attributes:
-        encoder: gru or lstm. By default, the model's own.
-        max_words: Longer expressions are cut to this, and counted.
+        encoder: gru, lstm, a pretrained model on the hub as OWNER/NAME, or a folder that holds one. By
+            default, the model's own.
+        max_words: Longer expressions are cut to this, and counted. A pretrained encoder counts its pieces.
         vectors: "random", "glove" (840B, downloaded once), a text or zip file, or "spacy:PIPELINE".
         dimensions: Of a word vector. Pretrained vectors bring their own.
-        frozen: Whether the word vectors stay as they are.
+        frozen: Whether the word vectors, or the pretrained encoder, stay as they are. By default, the
+            encoder does and vectors do not.
         common_words: How many of a vector file's first words, its commonest, to keep beside the dataset's.
     """
 
@@ -25,12 +28,19 @@ class TextConfig:
     max_words: int = 20
     vectors: str = "random"
     dimensions: int = 300
-    frozen: bool = False
+    frozen: bool | None = None
     common_words: int = 20_000
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "text.", "max_words", "dimensions")
         require_at_least(0, self, "text.", "common_words")
+        self.encoder = self.encoder and absolute_name(self.encoder, "text.encoder")
+        if self.frozen is None:
+            self.frozen = self.is_pretrained
+
+    @property
+    def is_pretrained(self) -> bool:
+        return names_a_source(self.encoder or "")
 
 
 class TextFeatures(NamedTuple):

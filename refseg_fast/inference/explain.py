@@ -26,9 +26,10 @@ def draw_explanation(
     path: Path, segmenter: Segmenter, image: np.ndarray, phrase: Phrase, point: Sequence[int] | None = None
 ) -> None:
     prediction, attention = segmenter.explain(image, phrase)
-    words = [printable(word) for word in phrase.read_words]
+    tokens = segmenter.tokenizer.encode([phrase.sentence])
+    words = [printable(phrase.sentence.text[start:end]) for start, end in tokens.spans[0].tolist()]
     if isinstance(attention, LSCMAttention):
-        _draw_lscm(path, _Panels(image, prediction), attention, words, phrase.sentence.parents)
+        _draw_lscm(path, _Panels(image, prediction), attention, words, tokens.parents[0].tolist())
     elif isinstance(attention, VLTAttention):
         _draw_vlt(path, _Panels(image, prediction), attention, words, point)
     else:

@@ -3,6 +3,7 @@
 from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -34,6 +35,7 @@ class Backbone(nn.Module):
     levels: int
     frozen: bool
     is_bgr: bool
+    side: int | None
 
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
@@ -46,5 +48,7 @@ class Backbone(nn.Module):
         if self.is_bgr:
             images = images.flip(1)
         images = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
+        if self.side not in (None, images.shape[-1]):
+            images = F.interpolate(images, self.side, mode="bilinear", antialias=self.side < images.shape[-1])
         levels = [self.dropout(level) for level in self.network(images)[-self.levels :]]
         return levels if image_index is None else [level[image_index] for level in levels]

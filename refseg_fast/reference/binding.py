@@ -34,13 +34,19 @@ def _lscm_settings(model: Any) -> dict[str, Any]:
     return {"image_size": size, "coordinates": coordinates, "length": model.levels[0].length}
 
 
+def _pretrained_text_settings(encoder: Any) -> dict[str, Any]:
+    read = _attributes("frozen", "closing_tokens", "length", "sees_padding", "has_own_pooling")
+    return read(encoder) | {"opening": encoder.before.tolist(), "closing": encoder.after.tolist()}
+
+
 # From the name of a fast class to its reference form, and how to read that form's settings.
 _FORMS: dict[str, tuple[type[nn.Module], _ReadSettings]] = {
     "ConvBlock": (backbone.ConvBlock, _attributes()),
     "TinyNetwork": (backbone.TinyNetwork, _attributes()),
-    "Backbone": (backbone.Backbone, _attributes("levels", "frozen", "is_bgr")),
+    "Backbone": (backbone.Backbone, _attributes("levels", "frozen", "is_bgr", "side")),
     "GRUEncoder": (text.GRUEncoder, _attributes()),
     "LSTMEncoder": (text.LSTMEncoder, _attributes()),
+    "PretrainedTextEncoder": (text.PretrainedTextEncoder, _pretrained_text_settings),
     "QueryGeneration": (vlt.QueryGeneration, _attributes()),
     "QueryBalance": (vlt.QueryBalance, _attributes()),
     "MaskDecoder": (vlt.MaskDecoder, _attributes()),
@@ -56,6 +62,8 @@ _FORMS: dict[str, tuple[type[nn.Module], _ReadSettings]] = {
     "ConcatLevels": (lscm_ablations.ConcatLevels, _attributes()),
     "GatedLevels": (lscm_ablations.GatedLevels, _attributes()),
 }
+# These only call another library's model, in plain torch, so the reference takes them as it takes that model.
+_AROUND_A_LIBRARY = {"TransformersNetwork", "ChosenLayers", "ChannelsFirst"}
 
 
 def twin(module: _Module) -> _Module:
@@ -82,7 +90,8 @@ def _fast_class(module: nn.Module) -> type[nn.Module] | None:
         if cls.__module__.startswith("refseg_fast.") and not cls.__module__.startswith(__package__)
     ]
     known = [cls for cls in ours if cls.__name__ in _FORMS]
-    return next(iter(known or [cls for cls in ours if cls is type(module)]), None)
+    own = [cls for cls in ours if cls is type(module) and cls.__name__ not in _AROUND_A_LIBRARY]
+    return next(iter(known or own), None)
 
 
 def _copy(module: nn.Module, cls: type[nn.Module]) -> Any:

@@ -1,6 +1,9 @@
 """The papers' text encoders: from tokens `[E,T]` to words `[E,T,C]` and sentences `[E,C]`."""
 
+from typing import Self
+
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 
@@ -38,3 +41,39 @@ class LSTMEncoder(nn.Module):
         with _full_precision(tokens):
             words, _ = self.lstm(self.embedding(tokens))
         return words, torch.where(word_mask[:, :, None], words, -torch.inf).amax(1)
+
+
+class PretrainedTextEncoder(nn.Module):
+    """Not in the papers: a pretrained model on one sentence at a time, then a layer to the model's width."""
+
+    network: nn.Module
+    words: nn.Linear
+    sentence: nn.Linear
+    frozen: bool
+    opening: list[int]
+    closing: list[int]
+    """The special tokens after a sentence, and then enough padding for a model that needs it."""
+    closing_tokens: int
+    length: int
+    sees_padding: bool
+    has_own_pooling: bool
+
+    def train(self, mode: bool = True) -> Self:
+        super().train(mode)
+        if self.frozen:
+            self.network.eval()
+        return self
+
+    def forward(self, tokens: Tensor, word_mask: Tensor) -> tuple[Tensor, Tensor]:
+        words, sentences = [], []
+        for row, real in zip(tokens, word_mask, strict=True):
+            pieces, start = (row[real] - 1).tolist(), len(self.opening)
+            length = self.length if self.sees_padding else start + len(pieces) + self.closing_tokens
+            result = self.network(tokens.new_tensor([[*self.opening, *pieces, *self.closing][:length]]))
+            states = result.last_hidden_state[0]
+            words.append(F.pad(states[start : start + len(pieces)], (0, 0, 0, len(row) - len(pieces))))
+            sentences.append(result.pooler_output[0] if self.has_own_pooling else states.mean(0))
+        normed = [
+            F.layer_norm(rows, rows.shape[-1:]) for rows in (torch.stack(words), torch.stack(sentences))
+        ]
+        return self.words(normed[0]), self.sentence(normed[1])

@@ -146,8 +146,8 @@ class VLT(nn.Module):
         word_mask = tokens != 0
         words, state = self.text(tokens, word_mask)  # F_t
         pairs = zip(self.laterals, self.backbone(images, image_index), strict=True)
-        shallow, middle, deep = (self.to_grid(lateral(level)) for lateral, level in pairs)
-        vision = shallow + middle + deep  # F_vr
+        shallowest, *deeper = (self.to_grid(lateral(level)) for lateral, level in pairs)
+        vision = sum(deeper, shallowest)  # F_vr
         pixels = (vision.flatten(2).mT + self.positions.to(vision)) * state[:, None]  # F_v
         if self.attention:
             maps = self.attend(vision, pixels, words, word_mask).unflatten(2, (self.grid, self.grid))

@@ -14,6 +14,7 @@ from refseg_fast.checkpoints import Checkpoint, read_description
 from refseg_fast.data.datasets import DataConfig
 from refseg_fast.data.division import Division
 from refseg_fast.data.formats.source import UnknownSplit
+from refseg_fast.data.long_phrases import report_cut_pieces
 from refseg_fast.errors import InputError
 from refseg_fast.files import write_atomically
 from refseg_fast.inference.segmenter import load
@@ -79,6 +80,8 @@ def evaluate(
         scored = []
         for samples in splits:
             say(samples.split.report(loaded.tokenizer.max_words if loaded else None))
+            if loaded:
+                report_cut_pieces(samples.split, loaded.tokenizer)
             runs: list[Run] = []
             for name, predict in predictors.items():
                 scores = score(

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from refseg_fast.errors import InputError
 from refseg_fast.text.parsers import Sentence, clean_text, parse
+from refseg_fast.text.piece_vocabulary import PieceVocabulary
 from refseg_fast.text.vocabulary import Vocabulary, WordVocabulary
 
 
@@ -69,6 +70,11 @@ class Tokenizer:
     max_words: int
     """The most tokens that a model gets of one sentence."""
 
+    @property
+    def has_pieces(self) -> bool:
+        """Whether its tokens are a pretrained encoder's, and so not always whole words."""
+        return isinstance(self.vocabulary, PieceVocabulary)
+
     def __call__(self, texts: str | Sequence[str]) -> Tokens:
         return self.encode([phrase.sentence for phrase in self.read(texts)])
 
@@ -82,8 +88,9 @@ class Tokenizer:
         return [self._phrase(*pair) for pair in zip(texts, parse(self.parser, cleaned), strict=True)]
 
     def _phrase(self, text: str, sentence: Sentence) -> Phrase:
-        read_up_to = max(end for _, end in self.vocabulary.pieces(sentence).spans[: self.max_words])
-        count = sum(start < read_up_to for start, _ in sentence.spans())
+        # A word that is read only in part counts as cut.
+        past_the_limit = self.vocabulary.pieces(sentence).spans[self.max_words :]
+        count = sum(not past_the_limit or end <= past_the_limit[0][0] for _, end in sentence.spans())
         read, cut = list(sentence.words[:count]), list(sentence.words[count:])
         return Phrase(text, sentence, read, cut, [w for w in dict.fromkeys(read) if w not in self.vocabulary])
 
@@ -99,12 +106,16 @@ class Tokenizer:
 
     def stored(self) -> dict[str, Any]:
         """Its entries in a checkpoint. The word limit is among the model's settings there."""
+        if isinstance(self.vocabulary, PieceVocabulary):
+            return {"vocabulary": [], "pieces": self.vocabulary.definition, "parser": self.parser}
         if not isinstance(self.vocabulary, WordVocabulary):
             raise TypeError(f"checkpoints have no stored form for a {type(self.vocabulary).__name__}")
         return {"vocabulary": self.vocabulary.words, "parser": self.parser}
 
     @classmethod
     def restore(cls, stored: dict[str, Any], max_words: int) -> "Tokenizer":
+        if "pieces" in stored:
+            return cls(stored["parser"], PieceVocabulary(stored["pieces"]), max_words)
         return cls(stored["parser"], WordVocabulary(stored["vocabulary"]), max_words)
 
 

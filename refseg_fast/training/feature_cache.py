@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from rich import filesize
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
 from refseg_fast import devices
 from refseg_fast._torch_private import has_hooks, write_count
@@ -16,9 +15,9 @@ from refseg_fast.data.feature_store import FeatureStore, features_folder
 from refseg_fast.data.records import Split
 from refseg_fast.data.views import Frame, View, as_batch
 from refseg_fast.encoders import Backbone, FeaturePyramid
+from refseg_fast.encoders.fixed import is_fixed
 from refseg_fast.inference.logits import DEFAULT_BATCH_SIZE, coarse_logits
 from refseg_fast.models import Expressions, SegmentationModel
-from refseg_fast.nn.casts import is_plain_tensor
 from refseg_fast.nn.layers import is_plain
 from refseg_fast.terminal import say
 from refseg_fast.training.config import TrainConfig
@@ -173,14 +172,7 @@ def _is_fixed(model: SegmentationModel, weights: list[Tensor]) -> bool:
     backbone = model.backbone
     if has_hooks(model) or not is_plain(backbone, Backbone) or not is_plain(backbone.dropout, nn.Dropout2d):
         return False
-    return all(is_plain_tensor(t) and not t.requires_grad for t in weights) and not any(
-        layer.training
-        or has_hooks(layer)
-        or "forward" in vars(layer)
-        or parametrize.is_parametrized(layer)
-        or hasattr(layer, "base_layer")  # peft's adapters.
-        for layer in backbone.network.modules()
-    )
+    return is_fixed(backbone.network)
 
 
 def _weights(model: SegmentationModel) -> list[Tensor]:

@@ -1,9 +1,12 @@
 """The loss and its optimizer."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from refseg_fast.encoders.origins import learned_parameters
 from refseg_fast.training.recipe import Recipe
 
 
@@ -40,9 +43,19 @@ def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     decaying_layers = (nn.Conv2d, nn.Linear) if recipe.decay_linear else (nn.Conv2d,)
     decaying = {id(layer.weight) for layer in model.modules() if isinstance(layer, decaying_layers)}
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups = [
-        {"params": [p for p in trained if id(p) in decaying], "weight_decay": recipe.weight_decay},
-        {"params": [p for p in trained if id(p) not in decaying], "weight_decay": 0.0},
-    ]
+    pretrained = set(map(id, learned_parameters(model)))
+
+    def groups_of(parameters: list[nn.Parameter], share: float) -> list[dict[str, Any]]:
+        rate = {"lr": recipe.learning_rate * share, "share_of_rate": share}
+        return [
+            {"params": [p for p in parameters if id(p) in decaying], "weight_decay": recipe.weight_decay}
+            | rate,
+            {"params": [p for p in parameters if id(p) not in decaying], "weight_decay": 0.0} | rate,
+        ]
+
+    groups = groups_of([p for p in trained if id(p) not in pretrained], 1.0)
+    # At the rate of a new head, a transformer forgets what it knew within a few steps.
+    if fine_tuned := [p for p in trained if id(p) in pretrained]:
+        groups += groups_of(fine_tuned, recipe.encoder_rate)
     optimizer = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
     return optimizer(groups, recipe.learning_rate, fused=True)

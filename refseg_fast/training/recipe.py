@@ -19,6 +19,8 @@ class Recipe:
         min_steps: The schedule's least length.
         optimizer: With adam, weight decay is an L2 term of the loss. With adamw it is decoupled.
         learning_rate: At its peak.
+        encoder_rate: The share of the learning rate at which a pretrained transformer, or any encoder from
+            the hub or a folder, is fine-tuned.
         schedule: cosine, after a warm-up; tenths, at 80% and 90%; or polynomial, of power 0.9 toward 1e-5.
         weight_decay: The factor of a weight in its own gradient, or in its adamw update.
         decay_linear: Whether linear layers decay, as convolutions do.
@@ -40,6 +42,7 @@ class Recipe:
     min_steps: int = 0
     optimizer: Literal["adam", "adamw"] = "adamw"
     learning_rate: float = 1e-3
+    encoder_rate: float = 0.01
     schedule: Literal["cosine", "tenths", "polynomial"] = "cosine"
     weight_decay: float = 0.01
     decay_linear: bool = True

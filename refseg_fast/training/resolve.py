@@ -1,7 +1,16 @@
 """A whole config: the user's settings, over a checkpoint's or a run's, over a preset's."""
 
-from refseg_fast.checkpoints import FILE_SETTINGS, read_model_config, read_state, without_local_paths
+import os
+
+from refseg_fast.checkpoints import (
+    ENCODER_SETTINGS,
+    FILE_SETTINGS,
+    read_model_config,
+    read_state,
+    without_local_paths,
+)
 from refseg_fast.data.datasets import absolute_paths, default_dataset
+from refseg_fast.encoders.sources import name_on_this_machine
 from refseg_fast.errors import InputError
 from refseg_fast.models import SegmentationModel
 from refseg_fast.models.registry import MODELS, ModelChoice, find_model, model_name
@@ -70,6 +79,11 @@ def _asked_of(architecture: type[SegmentationModel], layers: tuple[Settings, ...
     for section, key in FILE_SETTINGS:
         if isinstance(asked.get(section), dict) and str(source := asked[section].get(key)).startswith("~"):
             asked[section] = asked[section] | {key: str(user_path(source, f"{section}.{key}"))}
+    for section, key in ENCODER_SETTINGS:
+        if isinstance(asked.get(section), dict) and isinstance(
+            name := asked[section].get(key), str | os.PathLike
+        ):
+            asked[section] = asked[section] | {key: name_on_this_machine(name)}
     return asked
 
 

@@ -11,6 +11,7 @@ from PIL import Image
 
 from refseg_fast import devices, ops
 from refseg_fast.checkpoints import load_checkpoint, read_description, read_state
+from refseg_fast.data.long_phrases import report_cut_pieces
 from refseg_fast.data.records import Split
 from refseg_fast.data.run_splits import open_run_splits
 from refseg_fast.errors import InputError
@@ -86,6 +87,8 @@ def _train(
             if resumed
             else starting_point(config, train_split, parser)
         )
+    for split in (train_split, val_split):
+        report_cut_pieces(split, checkpoint.tokenizer)
     checkpoint.training["division"] = division
     if shared := val_split.count_among(checkpoint.training_images):
         say(
@@ -142,6 +145,7 @@ def _accelerator(config: TrainConfig, device: torch.device, precision: str) -> A
     backbone = config.model.backbone
     # Some of timm's networks, such as HRNet, have layers that no feature map depends on.
     may_idle = config.model.model not in MODELS or not (backbone.frozen or backbone.name == "tiny")
+    may_idle |= config.model.text.is_pretrained and not config.model.text.frozen
     handlers = [
         # Buffers are broadcast before scoring, not at every step.
         DistributedDataParallelKwargs(broadcast_buffers=False, find_unused_parameters=may_idle),

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import json
+import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ import safetensors
 import torch
 
 from refseg_fast.checkpoints import (
+    FOLDERS_FILE,
     LAST_FILE,
     MODEL_FILE,
     Checkpoint,
@@ -19,13 +21,14 @@ from refseg_fast.checkpoints import (
     read_state,
     save_checkpoint,
 )
+from refseg_fast.encoders.origins import source_folders
 from refseg_fast.errors import InputError
 from refseg_fast.files import write_atomically
 from refseg_fast.training.config import TrainConfig
 
 RUNS = Path("runs")
 STATE_FILE, CONFIG_FILE, LOCK_FILE = "state.safetensors", "config.yaml", ".run.lock"
-BEFORE_THE_FIRST_SAVE = {LOCK_FILE, CONFIG_FILE, "data.png", "logs"}
+BEFORE_THE_FIRST_SAVE = {LOCK_FILE, CONFIG_FILE, FOLDERS_FILE, "data.png", "logs"}
 
 
 def _short_name(model: str) -> str:
@@ -130,6 +133,8 @@ class RunFolder:
             for index, entry in optimizer.state_dict()["state"].items()
             for name, tensor in entry.items()
         }
+        if folders := dict.fromkeys(source_folders(checkpoint.model)):
+            write_atomically(self.path / FOLDERS_FILE, b"".join(os.fsencode(f) + b"\n" for f in folders))
         save_checkpoint(self.state_file, checkpoint, state, moments)
         save_checkpoint(self.path / LAST_FILE, checkpoint)
 

@@ -11,13 +11,16 @@ from refseg_fast.data.mixture import Mixture
 from refseg_fast.data.records import Split
 from refseg_fast.encoders import TextConfig
 from refseg_fast.encoders.network import misfit_weights
+from refseg_fast.encoders.origins import current_origins, rebuilding
+from refseg_fast.encoders.pretrained_text import piece_vocabulary
+from refseg_fast.encoders.sources import public_name
 from refseg_fast.errors import InputError
 from refseg_fast.models import SegmentationModel, build_model
 from refseg_fast.scoring.training_data import is_training_file, lacks_splits, run_division
 from refseg_fast.terminal import say
 from refseg_fast.text import parsers
 from refseg_fast.text.tokenizer import Tokenizer
-from refseg_fast.text.vocabulary import UNKNOWN, WordVocabulary
+from refseg_fast.text.vocabulary import UNKNOWN, Vocabulary, WordVocabulary
 from refseg_fast.text.word_vectors import read_vectors
 from refseg_fast.training.config import TrainConfig
 
@@ -46,7 +49,12 @@ def starting_point(config: TrainConfig, split: Split, parser: str) -> Checkpoint
     text, init = config.model.text, config.run.init
     initial = load_checkpoint(init, config.model.architecture) if init else None
     known = initial.tokenizer.stored()["vocabulary"] if initial else []
-    words = [*split.words, *(split.mirrored_words if config.recipe.augment else ())]
+    if initial:
+        _check_text_encoder(text, initial.model.config.text, str(init))
+    # A pretrained encoder has its own pieces.
+    words = (
+        [] if text.is_pretrained else [*split.words, *(split.mirrored_words if config.recipe.augment else ())]
+    )
     new_words = [word for word in words if not initial or word not in initial.tokenizer.vocabulary]
     vectors: dict[str, np.ndarray] = {}
     has_vectors = text.vectors != "random" and not (initial and text.vectors.startswith(FROM_A_FILE))
@@ -59,9 +67,13 @@ def starting_point(config: TrainConfig, split: Split, parser: str) -> Checkpoint
             f"({found / len(split.words):.1%})"
         )
     vocabulary = WordVocabulary([*known, *new_words, *vectors])
+    tokens: Vocabulary = vocabulary
+    if text.is_pretrained:
+        tokens = initial.tokenizer.vocabulary if initial else piece_vocabulary(str(text.encoder))
 
     torch.manual_seed(config.run.seed)
-    model = build_model(config.model, len(vocabulary), pretrained=initial is None)
+    with rebuilding(current_origins(initial.model).values() if initial else ()):
+        model = build_model(config.model, len(tokens), pretrained=initial is None)
     if vectors:
         if EMBEDDING not in model.state_dict():
             raise InputError("this model's text encoder takes no word vectors: pass --text.vectors random")
@@ -77,7 +89,8 @@ def starting_point(config: TrainConfig, split: Split, parser: str) -> Checkpoint
         if not text.frozen:
             _start_as_unknown(model, [vocabulary.index[word] for word in new_words if word not in vectors])
         images = np.concatenate([initial.training_images, images])
-        say(f"Init      {init}: {len(known):,} known words, {len(new_words):,} new")
+        counts = "" if text.is_pretrained else f": {len(known):,} known words, {len(new_words):,} new"
+        say(f"Init      {init}{counts}")
     training: dict[str, Any] = {
         "preset": config.run.preset,
         "dataset": split.dataset,
@@ -86,7 +99,14 @@ def starting_point(config: TrainConfig, split: Split, parser: str) -> Checkpoint
     }
     if isinstance(split, Mixture):
         training["sources"] = [{"dataset": p.dataset, "fingerprint": p.fingerprint} for p in split.parts]
-    return Checkpoint(model, Tokenizer(parser, vocabulary, text.max_words), np.unique(images), training)
+    return Checkpoint(model, Tokenizer(parser, tokens, text.max_words), np.unique(images), training)
+
+
+def _check_text_encoder(new: TextConfig, old: TextConfig, init: str) -> None:
+    if (new.is_pretrained or old.is_pretrained) and public_name(new.encoder or "") != old.encoder:
+        raise InputError(
+            f"{init} was trained with another text encoder: with --init, leave out --text.encoder"
+        )
 
 
 def _take_width(config: TrainConfig, width: int) -> None:

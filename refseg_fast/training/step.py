@@ -35,7 +35,8 @@ class TrainingStep:
         if self.compiled:
             self.model = torch.compile(self.model, dynamic=True)
         # A graph reads the learning rate from where it lay during the capture.
-        self.learning_rate = torch.zeros((), device=self.device) if self.device.type == "cuda" else None
+        shares = {group.get("share_of_rate", 1.0) for group in self.optimizer.param_groups}
+        self.rates = {s: torch.zeros((), device=self.device) for s in shares if self.device.type == "cuda"}
         replays = accelerator.num_processes == 1 and wants_graphs(model, self.device)
         self.replayed = Replayed(self._optimize, self.device, "training") if replays else None
 
@@ -50,9 +51,11 @@ class TrainingStep:
         seeds = np.random.SeedSequence([self.seed, step, self.accelerator.process_index])
         generator = torch.cuda if self.device.type == "cuda" else torch.default_generator
         generator.manual_seed(int(seeds.generate_state(1)[0]))
-        rate = learning_rate if self.learning_rate is None else self.learning_rate.fill_(learning_rate)
+        for share, rate in self.rates.items():
+            rate.fill_(learning_rate * share)
         for group in self.optimizer.param_groups:
-            group["lr"] = rate
+            share = group.get("share_of_rate", 1.0)
+            group["lr"] = self.rates.get(share, learning_rate * share)
         own = [next(batches) for _ in range(self.passes)]
         tensors = [tensor for batch in own for tensor in self._tensors(batch)]
         optimize = self.replayed or self._optimize

@@ -12,6 +12,12 @@ def unused_settings(config: TrainConfig) -> dict[str, str]:
         unused["backbone.output_stride"] = 'to the "tiny" backbone'
     if config.model.text.vectors == "random":
         unused["text.common_words"] = "with text.vectors random"
+    if config.model.text.is_pretrained:
+        for name in ("vectors", "dimensions", "common_words"):
+            unused[f"text.{name}"] = "beside a pretrained text.encoder"
+    text, backbone = config.model.text, config.model.backbone
+    if (backbone.frozen or backbone.weights == "random") and (text.frozen or not text.is_pretrained):
+        unused["recipe.encoder_rate"] = "unless a pretrained encoder is fine-tuned"
     if config.recipe.weight_decay == 0:
         unused["recipe.decay_linear"] = "with recipe.weight_decay 0"
     if not config.recipe.augment:

@@ -192,13 +192,12 @@ def test_only_the_same_prediction_replaces_a_mask(trained, photo, tmp_path):
     assert count(copy) == 4
 
 
-def test_bad_checkpoints(trained, tmp_path, monkeypatch):
+def test_bad_checkpoints(trained, tmp_path):
     (tmp_path / "cut").write_bytes((trained["vlt"] / "model.safetensors").read_bytes()[:-99])
     torch.save({}, tmp_path / "pickled")
     safetensors.torch.save_file({"a": torch.ones(1)}, tmp_path / "foreign")
-    with monkeypatch.context() as patch:
-        patch.setattr(checkpoints, "FORMAT_VERSION", 99)
-        checkpoints.save_checkpoint(tmp_path / "newer", checkpoints.load_checkpoint(trained["vlt"]))
+    newer = json.dumps({"format": checkpoints.FORMAT_VERSION + 1})
+    safetensors.torch.save_file({}, tmp_path / "newer", {"refseg_fast": newer})
     messages = {
         "cut": "cut short",
         "pickled": "not a safetensors",

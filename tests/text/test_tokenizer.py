@@ -40,4 +40,4 @@ def test_a_vocabulary_of_pieces_fits():
     tokens = tokenizer(["ab cd ef", "a"])
     assert tokens.ids.tolist() == [[0, 97, 98, 99], [0, 97, 127, 127]]
     assert tokens.mask.sum(1).tolist() == [4, 2]
-    assert tokenizer.read("ab cd ef")[0].notes == ['"ab cd ef" is cut to its first 2 words']
+    assert tokenizer.read("ab cd ef")[0].cut_words == ["cd", "ef"]

@@ -29,7 +29,9 @@ class LSCM(SegmentationModel):
     def __init__(self, config: ModelConfig, vocabulary_size: int, *, pretrained: bool = False) -> None:
         super().__init__(config, vocabulary_size)
         lscm: LSCMConfig = config.head
-        self.backbone = Backbone(config.backbone, lscm.levels, pretrained=pretrained)
+        self.backbone = Backbone(
+            config.backbone, lscm.levels, pretrained=pretrained, image_size=config.image_size
+        )
         self.text = build_text_encoder(config.text, vocabulary_size, lscm.channels, "lstm")
         shapes = zip(self.backbone.channels, self.backbone.strides, strict=True)
         self.levels: Any = nn.ModuleList(Level(config, channels, stride) for channels, stride in shapes)

@@ -50,7 +50,8 @@ class VLT(SegmentationModel):
         super().__init__(config, vocabulary_size)
         vlt: VLTConfig = config.head
         self.grid, width = config.image_size // vlt.stride, vlt.channels
-        self.backbone = Backbone(config.backbone, 3, pretrained=pretrained)
+        levels = len(config.backbone.layers or ()) or 3
+        self.backbone = Backbone(config.backbone, levels, pretrained=pretrained, image_size=config.image_size)
         self.laterals = nn.ModuleList(ConvBlock(channels, width, 1) for channels in self.backbone.channels)
         self.register_buffer("positions", sine_positions(self.grid, width), persistent=False)
         self.text = build_text_encoder(config.text, vocabulary_size, width, "gru")
@@ -83,8 +84,8 @@ class VLT(SegmentationModel):
 
     def image_stage(self, pyramid: FeaturePyramid) -> VLTImageFeatures:
         pairs = zip(self.laterals, pyramid.levels, strict=True)
-        first, second, third = (self._on_grid(lateral(level)) for lateral, level in pairs)
-        vision = first + second + third
+        first, *others = (self._on_grid(lateral(level)) for lateral, level in pairs)
+        vision = sum(others, first)
         generates = self.config.head.attention and self.config.head.queries == "generated"
         guides = vision if generates else None
         if generates and is_plain(self.query_generation, QueryGeneration):
