@@ -125,7 +125,7 @@ def _converted_tokenizer(source: Source) -> str:
 def _describe(source: Source) -> dict[str, Any]:
     config, vocabulary = plain_config(source.config()), _vocabulary(source)
     stated = source.settings("tokenizer_config.json")
-    token = stated.get("pad_token") or source.settings("special_tokens_map.json").get("pad_token")
+    token = stated.get("pad_token")
     padding = vocabulary.id_of(token["content"] if isinstance(token, dict) else token) if token else None
     if padding is None:
         padding = config.get("text_config", config).get("pad_token_id", 1) or 0

@@ -4,6 +4,7 @@ import hashlib
 import json
 import os
 from concurrent.futures import ThreadPoolExecutor
+from http import HTTPStatus
 from pathlib import Path
 from typing import Any, Literal
 
@@ -19,7 +20,7 @@ Tower = Literal["image", "text"]
 
 FROM_A_FOLDER = "folder:"
 """With the folder's name, it stands in a checkpoint for a path on the machine that trained it."""
-CONFIG_FILE, WEIGHTS_FILE = "config.json", "model.safetensors"
+CONFIG_FILE, WEIGHTS_FILE, SHARDS_FILE = "config.json", "model.safetensors", "model.safetensors.index.json"
 # How the names of the other tower's weights start, in a model that has both.
 _OTHER_TOWER = {"image": ("text_", "logit_"), "text": ("vision_", "visual_", "logit_")}
 
@@ -60,22 +61,27 @@ class Source:
         if self.folder and not self.folder.is_dir():
             raise InputError(f"there is no folder {name}: give an encoder's folder, or its name on the hub")
 
-    def file(self, name: str) -> Path | None:
+    def file(self, name: str, *, download: bool = True) -> Path | None:
         if self.folder:
             return self.folder / name if (self.folder / name).is_file() else None
         import huggingface_hub as hub
 
         try:
             found = hub.try_to_load_from_cache(self.repository, name, revision=self.revision)
-            found = found or hub.hf_hub_download(self.repository, name, revision=self.revision)
+            if download and not found:
+                found = hub.hf_hub_download(self.repository, name, revision=self.revision)
         except hub.errors.RemoteEntryNotFoundError:
             return None
         except Exception as error:
+            # A mirror's 404 does not say whether the file is missing, or the whole model.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if status == HTTPStatus.NOT_FOUND and name != CONFIG_FILE:
+                return None
             raise InputError(
                 f"could not download {name} of {self.name} ({type(error).__name__}): check the name and the "
                 "connection, or give a folder that holds the model, as ./NAME"
             ) from error
-        if not isinstance(found, str):  # The cache knows that there is no such file.
+        if not isinstance(found, str):  # Not in the cache, which may also know that there is no such file.
             return None
         self.revision = Path(found).parent.name
         return Path(found)
@@ -96,9 +102,9 @@ class Source:
         return config
 
     def weights(self, tower: Tower) -> dict[str, Tensor]:
-        files = [self.file(WEIGHTS_FILE)]
+        files = [self.file(WEIGHTS_FILE, download=not self.file(SHARDS_FILE, download=False))]
         if not files[0]:
-            shards = self.settings(f"{WEIGHTS_FILE}.index.json").get("weight_map", {}).values()
+            shards = self.settings(SHARDS_FILE).get("weight_map", {}).values()
             files = [self.file(Path(shard).name) for shard in sorted(set(shards))]
         if not files or not all(files):
             raise InputError(

@@ -1,4 +1,5 @@
 import shutil
+import types
 
 import huggingface_hub
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 
 import refseg_fast
 from refseg_fast.checkpoints import load_checkpoint, read_description, save_checkpoint
+from refseg_fast.encoders.pretrained_text import piece_vocabulary
 from refseg_fast.errors import InputError
 from refseg_fast.inference.explain import draw_explanation
 from refseg_fast.inference.segmenter import PhraseWarning
@@ -52,9 +54,9 @@ def hub(tmp_path, monkeypatch):
     def unreachable(repository, name, revision):
         raise ConnectionError
 
-    def publish(family, seed):
+    def publish(family, seed, **options):
         repository, commit = tmp_path / "hub" / f"models--owner--{family}", f"{seed:040}"
-        save_encoder(repository / "snapshots" / commit, family, seed)
+        save_encoder(repository / "snapshots" / commit, family, seed, **options)
         (repository / "refs").mkdir(exist_ok=True)
         (repository / "refs/main").write_text(commit)
         return repository / "snapshots" / commit
@@ -85,6 +87,21 @@ def test_a_hub_encoder_opens_offline_at_the_commit_that_was_trained_with(tmp_pat
         logits(tmp_path / "run")
     monkeypatch.setenv("REFSEG_FAST_ENCODERS", str(tmp_path / "copy"))
     assert torch.equal(logits(tmp_path / "run"), expected)
+
+
+def test_a_mirror_may_lack_optional_files_and_shards_open_offline(tmp_path, hub, monkeypatch):
+    def not_found(repository, name, revision):
+        cause = OSError()
+        cause.response = types.SimpleNamespace(status_code=404)
+        raise huggingface_hub.errors.LocalEntryNotFoundError("no") from cause
+
+    (hub("siglip", 0, max_shard_size="20KB") / "tokenizer_config.json").unlink()
+    with monkeypatch.context() as patch:
+        patch.setattr(huggingface_hub, "hf_hub_download", not_found)
+        saved_model(tmp_path / "run", "owner/siglip", "owner/siglip")
+        with pytest.raises(InputError, match=r"could not download config\.json of owner/other"):
+            piece_vocabulary("owner/other")
+    assert logits(tmp_path / "run").isfinite().all()
 
 
 def test_a_transformer_by_its_name_in_timm_comes_from_the_hub(tmp_path, hub):
