@@ -10,7 +10,7 @@ from refseg_fast.checkpoints import (
     without_local_paths,
 )
 from refseg_fast.data.datasets import absolute_paths, default_dataset
-from refseg_fast.encoders.sources import name_on_this_machine
+from refseg_fast.encoders.sources import name_on_this_machine, names_a_source
 from refseg_fast.errors import InputError
 from refseg_fast.models import SegmentationModel
 from refseg_fast.models.registry import MODELS, ModelChoice, find_model, model_name
@@ -47,6 +47,9 @@ def resolve_config(*layers: Settings) -> TrainConfig:
     dataset = asked.get("dataset") or default_dataset(asked.get("data"))
     defaults = merged(architecture.preset(preset, dataset), model)
     defaults |= {"model": model_name(architecture), "preset": preset}
+    # The tiny preset's random, trained backbone is its own, and says nothing of a pretrained one.
+    if not run.init and names_a_source(str(dict(flattened(asked)).get("backbone.name"))):
+        defaults = merged(defaults, {"backbone": {"weights": "pretrained", "frozen": True}})
     # A preset's last step belongs to its own schedule.
     if asked.get("epochs") or "recipe.min_steps" in dict(flattened(asked)):
         defaults["max_steps"] = None

@@ -21,7 +21,7 @@ def test_a_step_with_pretrained_encoders_is_a_graph_and_follows_the_eager_one(
     )
     flags = ["--backbone.name", save_encoder(tmp_path / "image", image), "--backbone.frozen", frozen]
     flags += ["--text.encoder", save_encoder(tmp_path / "text", text), "--text.frozen", frozen]
-    flags += ["--data", own_data, "--preset", "tiny", "--backbone.weights", "pretrained"]
+    flags += ["--data", own_data, "--preset", "tiny"]
     flags += ["--recipe.min_steps", 6, "--device", "cuda", "--precision", "float32"]
     weights = []
     for graphs in "10":

@@ -224,6 +224,12 @@ def test_settings_that_would_do_nothing_are_refused():
             parse_config(["--text.encoder", "owner/name", *flag])
 
 
+@pytest.mark.parametrize("preset", ["tiny", "small"])
+def test_encoders_are_pretrained_and_frozen_by_default(preset):
+    model = parse_config(["--preset", preset, "--backbone.name", "a/b", "--text.encoder", "a/b"]).model
+    assert (model.backbone.weights, model.backbone.frozen, model.text.frozen) == ("pretrained", True, True)
+
+
 def test_other_checkpoints_stay_in_format_1(trained):
     description = read_description(trained["vlt"])
     assert description["format"] == 1
