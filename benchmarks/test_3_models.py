@@ -111,7 +111,7 @@ def test_training_step(compare, request, name, preset, images, count, passes, dt
     memory = [
         measure.activation_bytes(functools.partial(loss_of, *form), model)[1] for form in forms.values()
     ]
-    if dtype == MAIN_DTYPE and (target or images == count):
+    if dtype == MAIN_DTYPE and ((ON_GPU and target) or images == count):
         forms["algebra"] = (model, ours, "torch")
     if _wants_compiled(request):
         forms["compiled"] = (compiled_peer(model), theirs)
@@ -128,7 +128,15 @@ def test_training_step(compare, request, name, preset, images, count, passes, dt
     work = f"{name.upper()} {preset} training step, E={count * passes} on I={images * passes}"
     section = f"Models (MB of activations), {measure.dtype_name(dtype)}"
     details = {"target": target, "headline": dtype == MAIN_DTYPE and work}
-    compare(section, work, sides, rounds=9 if ON_GPU else 7, memory=memory, **details, **GPU_PEERS)
+    compare(
+        section,
+        work,
+        sides,
+        rounds=9 if ON_GPU else 7 if images == count else 5,
+        memory=memory,
+        **details,
+        **GPU_PEERS,
+    )
 
 
 @pytest.mark.parametrize("count", [1] if ON_GPU else [1, 7])
@@ -169,4 +177,4 @@ def test_one_photo(compare, request, name, count):
             measure.assert_agree([side()], [expected], torch.float32)
     work = f"{name.upper()} paper, one photo and {count} phrase{'s' if count > 1 else ''}"
     details = {"target": 3 if ON_GPU else None, "headline": work}
-    compare("Models in prediction, float32", work, sides, rounds=9, **details, **GPU_PEERS)
+    compare("Models in prediction, float32", work, sides, rounds=9 if ON_GPU else 7, **details, **GPU_PEERS)

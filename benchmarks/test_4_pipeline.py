@@ -126,7 +126,7 @@ def test_later_epoch(compare, request, tmp_path, monkeypatch, dtype):
         measure.assert_agree([run()], [first_epoch], torch.bfloat16)
     work = f"VLT paper, a later epoch, cached, {precision}"
     is_main = dtype == measure.MAIN_DTYPE
-    compare(SECTION, f"{work}, E={passes * images}", sides, rounds=3, target=4, headline=is_main and work)
+    compare(SECTION, f"{work}, E={passes * images}", sides, rounds=5, target=4, headline=is_main and work)
 
 
 @pytest.mark.parametrize("phrases", [7, 1])

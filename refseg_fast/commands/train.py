@@ -3,6 +3,7 @@
 import shlex
 import shutil
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -30,6 +31,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     # Imported late, so that --help and a mistyped flag do not wait for it.
     from refseg_fast.training.run import run_training
 
+    # DDP compares strides even along the axes of length one in a 1×1 filter, where they mean nothing.
+    warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
     result = run_training(config)
     own_model = [] if config.model.model in MODELS else ["--model", flags["model"]]
     if result.stopped_by:
