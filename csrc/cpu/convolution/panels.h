@@ -56,9 +56,13 @@ template <bool Paired, int Rows, int Vectors>
 __attribute__((noinline)) void multiply_rows(const Panel& p, const float* left, float* sums) {
   constexpr const std::conditional_t<Paired, Pair, float>* kind = nullptr;
   Vec total[Rows][Vectors] = {};
-  const float *right = p.right, *end = right + p.depth * kPanel, *ahead = left + 2 * Rows * p.row_stride;
+  const float *right = p.right, *end = right + p.depth * kPanel;
+  // The left factor's next rows, which follow these or lie beside them.
+  const bool is_transposed = p.depth_stride > 1;
+  const float* ahead = left + (is_transposed ? 16 + Rows : 2 * Rows * p.row_stride);
+  const int64_t pace = is_transposed ? p.depth_stride : Rows;
   do {
-    __builtin_prefetch(ahead, 0, 2);
+    __builtin_prefetch(ahead);
     Vec vectors[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) vectors[v] = load(right + v * kLanes);
     UNROLL for (int r = 0; r < Rows; ++r) {
@@ -68,7 +72,7 @@ __attribute__((noinline)) void multiply_rows(const Panel& p, const float* left, 
     }
     left += p.depth_stride;
     right += kPanel;
-    ahead += Rows;
+    ahead += pace;
   } while (right != end);
   const bool adds = p.adds;
   UNROLL for (int r = 0; r < Rows; ++r) {
