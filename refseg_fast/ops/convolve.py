@@ -6,7 +6,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from refseg_fast._torch_private import is_exporting
 from refseg_fast.ops.backend import Sizes, computed_once
 from refseg_fast.ops.cases import Draw, Inputs, Shape
 from refseg_fast.ops.choice import Kernel
@@ -105,10 +104,6 @@ def _per_output(name: str, weight: Tensor, *vectors: Tensor) -> list[Tensor]:
 
 def upsampled_conv2d(image: Tensor, filters: Tensor, bias: Tensor | None = None) -> Tensor:
     """×2 nearest and then `F.conv2d` with 3×3 filters, as one transposed convolution with 4/9 of the work."""
-    if is_exporting():  # Engines are faster with the nine taps, and a sum of the result's 2×2 windows.
-        spread = F.conv_transpose2d(image, filters.flip(2, 3).transpose(0, 1), stride=2)
-        summed = 4 * F.avg_pool2d(spread, 2, stride=1)
-        return summed if bias is None else summed + bias[:, None, None]
     # Each of its 4×4 taps is the sum of a 2×2 window of the nine. The ONNX exporter would silently drop a
     # `divisor_override`.
     taps = 4 * F.avg_pool2d(filters.flip(2, 3), 2, stride=1, padding=1)
