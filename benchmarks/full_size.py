@@ -18,8 +18,6 @@ import tempfile
 import time
 from pathlib import Path
 
-from refseg_fast.data.formats.refer import ReferSource
-
 IMAGES, REFS, SENTENCES = 20_000, 50_000, 142_000
 FOLDER = "images/mscoco/images/train2014"
 
@@ -33,7 +31,7 @@ def write_stand_in(root, sample, texts, scale):
     sources = [image for image in instances["images"] if image["id"] in shapes]
     (root / FOLDER).mkdir(parents=True)
     (root / "refcoco").mkdir()
-    photos = ReferSource(sample.absolute(), "refcoco", None).image_folder
+    photos = next(sample.absolute().rglob(sources[0]["file_name"])).parent
     images, annotations, refs = [], [], []
     for number in range(int(IMAGES * scale)):
         source = sources[number % len(sources)]

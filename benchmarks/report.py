@@ -105,7 +105,7 @@ def _chart(rows, path):
         axes.axvline(1, color="black", linewidth=0.8)
         axes.invert_yaxis()
         axes.spines[["top", "right"]].set_visible(False)
-        axes.set(xlabel="Speed-up over the fastest peer", title=machine())
+        axes.set(xlabel="Speed-up over the fastest PyTorch form", title=machine())
 
 
 def save(rows, folder):

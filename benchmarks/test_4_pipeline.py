@@ -131,7 +131,8 @@ def test_later_epoch(compare, request, tmp_path, monkeypatch, dtype):
 
 @pytest.mark.parametrize("phrases", [7, 1])
 @pytest.mark.parametrize("name", ["vlt", "lscm"])
-def test_prediction(compare, tmp_path, name, phrases):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=measure.dtype_name)
+def test_prediction(compare, request, tmp_path, name, phrases, dtype):
     pytest.importorskip("timm")
     from refseg_fast.checkpoints import Checkpoint
     from refseg_fast.inference.segmenter import Segmenter
@@ -140,18 +141,28 @@ def test_prediction(compare, tmp_path, name, phrases):
     Image.fromarray(photo(480, 640, seed=0)).save(path)
     vocabulary, config = WordVocabulary(texts[0].split()), model_preset(name, "small")
     tokenizer = Tokenizer(parsers.RULES, vocabulary, config.text.max_words)
-    segmenter = Segmenter(Checkpoint(build_model(config, len(vocabulary)), tokenizer), measure.DEVICE)
-    reference = eager_peer(segmenter.model)
+    checkpoint, precision = (
+        Checkpoint(build_model(config, len(vocabulary)), tokenizer),
+        measure.dtype_name(dtype),
+    )
+    segmenter = Segmenter(checkpoint, measure.DEVICE, precision)
 
     @torch.no_grad()
-    def eager():
+    def plain(reference):
         image = read_image(path)
         placement = place(image.shape[:2], config.image_size)
         square = square_image(image, placement).permute(2, 0, 1)[None]
         inputs = (square, *tokenizer(texts).on_images([0] * phrases))
-        logits = reference(*(tensor.to(measure.DEVICE) for tensor in inputs))[:, 0]
+        with devices.autocast(measure.DEVICE, precision):
+            logits = reference(*(tensor.to(measure.DEVICE) for tensor in inputs))[:, 0].float()
         return torch.stack([to_original(square, placement).sigmoid() for square in logits]).cpu()
 
-    sides = {"ours": lambda: torch.from_numpy(segmenter.predict(path, texts).probabilities), "eager": eager}
-    measure.assert_agree([sides["ours"]()], [eager()], torch.float32)
-    compare(SECTION, f"{name.upper()} small, predict, 640×480 JPEG, E={phrases}", sides, rounds=9)
+    sides = {"ours": lambda: torch.from_numpy(segmenter.predict(path, texts).probabilities)}
+    sides["eager"] = functools.partial(plain, eager_peer(segmenter.model))
+    if request.config.getoption("--compiled-models"):
+        sides["compiled"] = functools.partial(plain, compiled_peer(segmenter.model))
+    for side in sides.values():
+        measure.assert_agree([side()], [sides["eager"]()], dtype)
+    compare(
+        SECTION, f"{name.upper()} small, predict, 640×480 JPEG, {precision}, E={phrases}", sides, rounds=15
+    )
