@@ -168,3 +168,4 @@ def test_the_transformer_drops_its_share_and_keeps_the_mean(dtype):
     torch.testing.assert_close(shares, torch.full([4], 0.1), rtol=0, atol=0.005)
     assert torch.equal(torch.autograd.grad(dropped.sum(), rows)[0], dropped)
     assert transformer._dropout(layer.eval(), rows) is rows
+    assert transformer._dropout(torch.nn.Identity(), rows) is rows

@@ -16,7 +16,7 @@ def _linear(layer: nn.Module, rows: Tensor) -> Tensor:
 
 def _dropout(layer: nn.Dropout, rows: Tensor) -> Tensor:
     """On a CPU, torch spends 64 random bits on each value, one value at a time. This spends 16."""
-    if not (layer.training and 0 < layer.p < 1 and runs_eagerly_on_cpu(rows) and is_plain(layer, nn.Dropout)):
+    if not (layer.training and is_plain(layer, nn.Dropout) and 0 < layer.p < 1 and runs_eagerly_on_cpu(rows)):
         return layer(rows)
     bits = torch.empty(-(-rows.numel() // 4), dtype=torch.int64).random_(-(2**63), None)
     draws = bits.view(torch.int16)[: rows.numel()].view(rows.shape)
