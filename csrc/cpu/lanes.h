@@ -61,6 +61,8 @@ INLINE void store_lanes(BFloat16* target, const Vec* values, int count) {
 INLINE Vec round_to_pairs(Vec a, Vec b) {
   return (Vec)(widen((HalfBits)_mm512_cvtneps_pbh(a)) | widen((HalfBits)_mm512_cvtneps_pbh(b)) << 16);
 }
+// Each value with the next, through `first` and then `second`.
+INLINE Vec round_neighbours(Vec first, Vec second) { return (Vec)_mm512_cvtne2ps_pbh(second, first); }
 #endif
 
 // Calls body.operator()<E>() with the element type that products on this dtype take.

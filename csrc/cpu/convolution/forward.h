@@ -17,6 +17,15 @@ INLINE Upcoming weights_of(const ConvolutionForward& p, int64_t first, int64_t e
   return {p.weight + first * inputs, 1, outputs * inputs, 0, fetches};
 }
 
+// kLanes outputs by twice as many inputs. Rounding them to pairs first halves the transposing.
+INLINE void pack_pairs(const float* weight, int64_t stride, Packed out) {
+  Vec square[kLanes];
+  UNROLL for (int row = 0; row < kLanes; ++row) square[row] =
+      round_neighbours(load(weight + row * stride), load(weight + row * stride + kLanes));
+  transpose(square);
+  UNROLL for (int row = 0; row < kLanes; ++row) store(out.at(0, row), square[row]);
+}
+
 // A task's work: it packs its tiles once, and then passes through the weights a panel of outputs at a time.
 template <class Method>
 void convolve_block(const Method& method, const ConvolutionForward& p, RowSet tiles, RowSet outputs) {
@@ -46,10 +55,21 @@ void convolve_block(const Method& method, const ConvolutionForward& p, RowSet ti
   for (int64_t first = outputs.first; first < end; first += kPanel) {
     const int64_t columns = min(kPanel, p.out_channels - first);
     Upcoming upcoming = weights_of(p, first + kPanel, end, fetches);
+    if (Method::kPaired)
+      upcoming.leave_to_products(ceil_div(tiles.count, kPanelRows) * ceil_div(depth, 2), fetches);
     for (int64_t pass = 0; pass < passes; ++pass) {
       const RowSet range = pass_inputs(pass);
       for (int64_t o = 0; o < columns; o += kLanes) {
-        for (int64_t i = 0; i < range.count; i += kLanes) {
+        int64_t i = 0;
+        if constexpr (Method::kPaired) {
+          // With few rows, as in a text encoder, packing is a third of the time.
+          for (; !p.mirrored && o + kLanes <= columns && i + 2 * kLanes <= range.count; i += 2 * kLanes) {
+            upcoming.fetch_some();
+            upcoming.fetch_some();
+            pack_pairs(p.weight + (first + o) * depth + range.first + i, depth, weights.from(0, i / 2, o));
+          }
+        }
+        for (; i < range.count; i += kLanes) {
           Vec squares[kSquares][kLanes];
           for (int s = 0; s < kSquares; ++s) {
             upcoming.fetch_some();

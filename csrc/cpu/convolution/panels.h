@@ -15,6 +15,7 @@ constexpr int64_t kPanel = kPanelVectors * kLanes;
 #ifndef __AVX512BF16__
 // Named only by methods that this instruction set never builds.
 INLINE Vec round_to_pairs(Vec, Vec) { __builtin_trap(); }
+INLINE Vec round_neighbours(Vec, Vec) { __builtin_trap(); }
 #endif
 
 // Weights that will be packed next: `runs` of `length` values, `stride` apart. Fetched a few cache lines at a
@@ -28,6 +29,20 @@ class Upcoming {
         length_(length),
         stride_(stride),
         each_(ceil_div(runs * ceil_div(length, 16), calls)) {}
+
+  // Leaves it to the products' own loops, which take `turns` in all, to fetch as much as they can: at most a
+  // line each turn. With few rows, fetching between them would not overlap with their work.
+  void leave_to_products(int64_t turns, int64_t calls) {
+    if (runs_ != 1) return;
+    stream = {run_, min<int64_t>(16, ceil_div(length_, turns))};
+    offset_ = min(length_, stream.pace * turns);
+    each_ = ceil_div(ceil_div(length_ - offset_, 16), calls);
+  }
+
+  struct Stream {
+    const float* next = nullptr;
+    int64_t pace = 0;
+  } stream;
 
   INLINE void fetch_some() {
     for (int64_t line = 0; line < each_ && runs_ > 0; ++line) {
@@ -53,7 +68,8 @@ struct Panel {
 };
 
 template <bool Paired, int Rows, int Vectors>
-__attribute__((noinline)) void multiply_rows(const Panel& p, const float* left, float* sums) {
+__attribute__((noinline)) void multiply_rows(const Panel& p, const float* left, float* sums,
+                                             Upcoming::Stream stream) {
   constexpr const std::conditional_t<Paired, Pair, float>* kind = nullptr;
   Vec total[Rows][Vectors] = {};
   const float *right = p.right, *end = right + p.depth * kPanel;
@@ -63,6 +79,7 @@ __attribute__((noinline)) void multiply_rows(const Panel& p, const float* left, 
   const int64_t pace = is_transposed ? p.depth_stride : Rows;
   do {
     __builtin_prefetch(ahead);
+    if constexpr (Paired) __builtin_prefetch(stream.next, 0, 2), stream.next += stream.pace;
     Vec vectors[Vectors];
     UNROLL for (int v = 0; v < Vectors; ++v) vectors[v] = load(right + v * kLanes);
     UNROLL for (int r = 0; r < Rows; ++r) {
@@ -84,15 +101,15 @@ __attribute__((noinline)) void multiply_rows(const Panel& p, const float* left, 
 }
 
 template <bool Paired, int Rows = kPanelRows, int Vectors = kPanelVectors>
-INLINE void multiply_some_rows(const Panel& p, int64_t first, int64_t rows) {
+INLINE void multiply_some_rows(const Panel& p, int64_t first, int64_t rows, Upcoming::Stream stream) {
   if constexpr (Rows > 1 && Vectors == kPanelVectors) {
-    if (rows < Rows) return multiply_some_rows<Paired, Rows - 1>(p, first, rows);
+    if (rows < Rows) return multiply_some_rows<Paired, Rows - 1>(p, first, rows, stream);
   }
   if constexpr (Vectors > 1) {
     if (p.columns <= (Vectors - 1) * kLanes)
-      return multiply_some_rows<Paired, Rows, Vectors - 1>(p, first, rows);
+      return multiply_some_rows<Paired, Rows, Vectors - 1>(p, first, rows, stream);
   }
-  multiply_rows<Paired, Rows, Vectors>(p, p.left + first * p.row_stride, p.sums + first * kPanel);
+  multiply_rows<Paired, Rows, Vectors>(p, p.left + first * p.row_stride, p.sums + first * kPanel, stream);
 }
 
 // A row's sums do not depend on the other rows, so no way of sharing them out changes a bit.
@@ -103,7 +120,8 @@ void multiply_panel(const Panel& p, Upcoming& upcoming) {
     const int64_t rest = p.rows - row;
     const int64_t count = rest <= kPanelRows ? rest : rest <= kPanelRows + 2 ? 4 : kPanelRows;
     upcoming.fetch_some();
-    multiply_some_rows<Paired>(p, row, count);
+    multiply_some_rows<Paired>(p, row, count, upcoming.stream);
+    upcoming.stream.next += upcoming.stream.pace * p.depth;
     row += count;
   }
 }
