@@ -59,6 +59,7 @@ def write_stand_in(root, sample, texts, scale):
 def seconds_to_first_step(root, out):
     """The state is first saved just before the first step."""
     command = [sys.executable, "-m", "refseg_fast.train", "--model", "lscm", "--data", root, "--out", out]
+    command += ["--preset", "small"]
     start = time.perf_counter()
     with subprocess.Popen(command, env=os.environ | {"REFSEG_FAST_CACHE": str(root / "cache")}) as process:
         while not (out / "last.safetensors").exists():

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 
 from benchmarks.measure import DEVICE
 from refseg_fast.reference import twin
+from tests.base_standin import with_batched_text
 
 # From this many rows on, a linear layer runs as the 1×1 convolution that it stands for.
 MANY_ROWS = 256
@@ -22,7 +23,7 @@ class PixelLinear(torch.nn.Linear):
 
 
 def eager_peer(module):
-    peer = twin(module)
+    peer = with_batched_text(twin(module))
     for layer in peer.modules():
         if type(layer) is torch.nn.Linear and DEVICE.type == "cpu":
             layer.__class__ = PixelLinear

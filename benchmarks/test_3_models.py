@@ -15,6 +15,7 @@ from refseg_fast.inference.replay import RepeatedLogits
 from refseg_fast.models import Expressions, build_model, model_preset
 from refseg_fast.training.objective import build_optimizer, summed_loss
 from refseg_fast.training.recipe import Recipe
+from tests.base_standin import base_model
 
 pytest.importorskip("timm")
 
@@ -28,6 +29,7 @@ if ON_GPU:
         ("vlt", "paper", 32, 32, 4, MAIN_DTYPE, 2),
         ("lscm", "paper", 1, 1, 1, MAIN_DTYPE, 2),
         *((name, "small", 12, 32, 1, MAIN_DTYPE, 3) for name in MODELS),
+        *((name, "base", 12, 32, 1, MAIN_DTYPE, None) for name in MODELS),
         *((name, "paper", 4, 28, 1, MAIN_DTYPE, None) for name in MODELS),
     ]
 else:
@@ -43,7 +45,10 @@ else:
 
 def _model(name, preset):
     torch.manual_seed(0)
-    return build_model(model_preset(name, preset), 1000).to(DEVICE, memory_format=torch.channels_last)
+    if preset == "base":
+        pytest.importorskip("transformers")
+    model = base_model(name) if preset == "base" else build_model(model_preset(name, preset), 1000)
+    return model.to(DEVICE, memory_format=torch.channels_last)
 
 
 def _batch(model, images, expressions):
@@ -93,7 +98,7 @@ def test_training_step(compare, request, name, preset, images, count, passes, dt
     def loss_of(form, inputs, backend=None):
         with ops.use_backend(backend), devices.autocast(DEVICE, measure.dtype_name(dtype)):
             logits = form(*inputs, stride=recipe.loss_stride)
-        return summed_loss(logits, masks, recipe)
+        return summed_loss(logits, masks, recipe, presence=model.config.additions.presence)
 
     def step(form, inputs, backend=None):
         optimizer.zero_grad()

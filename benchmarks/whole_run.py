@@ -43,7 +43,17 @@ def main():
     asked = flags.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder, model = Path(name), ["--model", asked.model]
-        ours, _ = timed(folder, "refseg_fast.train", *model, "--data", asked.data, "--out", folder / "run")
+        ours, _ = timed(
+            folder,
+            "refseg_fast.train",
+            *model,
+            "--preset",
+            "small",
+            "--data",
+            asked.data,
+            "--out",
+            folder / "run",
+        )
         our_score = json.loads((folder / "run/metrics.json").read_text())["mean_iou"]
         print(f"Ours: {ours:.1f} s, mean IoU {our_score:.3f}", flush=True)
         plain, output = timed(

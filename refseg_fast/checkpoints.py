@@ -27,8 +27,11 @@ from refseg_fast.settings import Settings, merged, user_path
 from refseg_fast.text.tokenizer import Tokenizer
 
 FORMAT_VERSION = 2
-"""The newest. A model without pretrained encoders from the hub or a folder is still written in format 1."""
+"""The newest. A model without pretrained encoders or additions is still written in format 1."""
 MODEL_FILE = "model.safetensors"
+STARTER = "starter"
+"""Stands for the model that comes with the package, wherever a checkpoint goes."""
+STARTER_FILE = Path(__file__).with_name("starter.safetensors")
 LAST_FILE = "last.safetensors"
 FOLDERS_FILE = "encoder_folders.txt"
 """Beside a checkpoint, it says where the encoders that came from folders lie on this machine."""
@@ -49,11 +52,23 @@ class Checkpoint:
     training: dict[str, Any] = field(default_factory=dict)
     """How it was trained: preset, seed and step, and the data's name, partition, division and fingerprint."""
 
+    @property
+    def image_size(self) -> int:
+        return self.model.config.image_size
+
+    @property
+    def follows_edges(self) -> bool:
+        return self.model.config.additions.edges
+
     def digest(self) -> bytes:
         """The same for the same model, wherever its file lies."""
         digest = hashlib.sha256(json.dumps([self.model.config.settings(), self.tokenizer.stored()]).encode())
-        for tensor in self.model.state_dict().values():
-            digest.update(tensor.cpu().flatten().view(torch.uint8).numpy())
+        origins = current_origins(self.model)
+        named = _named_weights(self.model, origins)
+        digest.update("".join(origin.digest or "" for origin in origins.values()).encode())
+        for name, tensor in self.model.state_dict().items():
+            if name not in named:
+                digest.update(tensor.cpu().flatten().view(torch.uint8).numpy())
         return digest.digest()
 
 
@@ -82,13 +97,15 @@ def save_checkpoint(
     tensors: dict[str, Tensor] | None = None,
 ) -> None:
     """`state` and `tensors` are what a training run adds in order to resume."""
-    origins = current_origins(checkpoint.model)
+    config, origins = checkpoint.model.config, current_origins(checkpoint.model)
     named = _named_weights(checkpoint.model, origins)
     everything = {f"model.{n}": value for n, value in checkpoint.model.state_dict().items() if n not in named}
     everything |= {"training_images": torch.from_numpy(checkpoint.training_images)} | (tensors or {})
     description = {
-        "format": FORMAT_VERSION if origins or checkpoint.tokenizer.has_pieces else 1,
-        "config": without_local_paths(checkpoint.model.config.settings()),
+        "format": FORMAT_VERSION
+        if origins or checkpoint.tokenizer.has_pieces or config.additions.is_used
+        else 1,
+        "config": without_local_paths(config.settings()),
         **checkpoint.tokenizer.stored(),
         "training": checkpoint.training,
         "state": state,
@@ -111,14 +128,18 @@ def model_file(path: str | Path) -> Path:
                 f"{given} has no {MODEL_FILE} until its first validation: "
                 f"resume it, or give {given / LAST_FILE}"
             )
-        raise InputError(f"no checkpoint at {file}: give a run folder or its {MODEL_FILE}")
+        # A run of the user's own may have that name.
+        if str(path) == STARTER:
+            return STARTER_FILE
+        raise InputError(f"no checkpoint at {file}: give {STARTER}, a run folder or its {MODEL_FILE}")
     return file
 
 
 def read_description(path: str | Path) -> dict[str, Any]:
     file = model_file(path)
     try:
-        with safetensors.safe_open(file, "pt") as opened:
+        # For torch, safetensors opens the path twice, and a run may replace the file in between.
+        with safetensors.safe_open(file, "numpy") as opened:
             description = json.loads((opened.metadata() or {})[_KEY])
         version = int(description["format"])
     except safetensors.SafetensorError:
@@ -160,7 +181,7 @@ def read_model_config(path: str | Path, model: ModelChoice | None = None) -> Mod
 def load_checkpoint(path: str | Path, model: ModelChoice | None = None) -> Checkpoint:
     """The model comes on the CPU, in eval mode."""
     config, description = read_model_config(path, model), read_description(path)
-    tensors = safetensors.torch.load_file(model_file(path))
+    tensors = safetensors.torch.load(model_file(path).read_bytes())
     weights = {name.removeprefix("model."): t for name, t in tensors.items() if name.startswith("model.")}
     with _explaining_mismatches(path):
         tokenizer = Tokenizer.restore(description, config.text.max_words)

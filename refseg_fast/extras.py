@@ -6,8 +6,12 @@ from typing import Any
 
 from refseg_fast.errors import InputError
 
-# ONNX Runtime and OpenVINO report to their makers from the moment of their import, unless these are set.
-NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1", "OPENVINO_TELEMETRY_OPTOUT": "1"}
+# ONNX Runtime, OpenVINO and Gradio report to their makers, some as they are imported, unless these are set.
+NO_TELEMETRY = {
+    "ORT_DISABLE_TELEMETRY": "1",
+    "OPENVINO_TELEMETRY_OPTOUT": "1",
+    "GRADIO_ANALYTICS_ENABLED": "False",
+}
 
 
 def import_extra(module: str, extra: str) -> Any:

@@ -102,3 +102,10 @@ def require_at_most(most: int, section: object, prefix: str, *names: str) -> Non
 def require_probability(name: str, value: float) -> None:
     if not 0 <= value < 1:
         raise InputError(f"{name} must be from 0 to below 1, not {value}")
+
+
+def new_file(written: str | Path, name: str) -> Path:
+    path = user_path(written, name)
+    if path.exists() or not path.parent.is_dir():
+        raise InputError(f"{name} must be a new file in a folder that exists, and {path} is not")
+    return path

@@ -1,10 +1,13 @@
 import contextlib
 import importlib.util
 import os
+import sys
 import types
 from pathlib import Path
 
 import pytest
+
+from tests.launch import forget_precision, train
 
 SHARED_DATA = Path(os.environ.get("REFSEG_FAST_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 
@@ -21,6 +24,12 @@ def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("REFSEG_FAST_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_precision_from_another_test():
+    if "accelerate.state" in sys.modules:
+        forget_precision()
 
 
 @pytest.fixture(scope="session")
@@ -40,8 +49,6 @@ def own_data(tmp_path_factory):
 @pytest.fixture(scope="session")
 def trained(tmp_path_factory):
     """A run folder of each tiny model, trained just long enough for masks that are neither empty nor full."""
-    from tests.launch import train
-
     folders = {}
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(importlib.import_module("refseg_fast.data.shapes").SCENES, "val", 10)

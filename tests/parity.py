@@ -74,7 +74,9 @@ class _SharpenSoftmaxes(TorchFunctionMode):
     query_layer = None
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        if function is torch.Tensor.softmax:
+        if self.query_layer is None:  # In a pretrained encoder.
+            pass
+        elif function is torch.Tensor.softmax:
             args = (args[0] * self.scale_for(args[0]), *args[1:])
         elif function is F.scaled_dot_product_attention:
             queries, keys = args[:2]

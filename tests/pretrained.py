@@ -107,6 +107,12 @@ def save_encoder(folder, family, seed=0, **options):
     return str(folder)
 
 
+def base_flags(folder):
+    """With these, the base preset runs on tiny encoders."""
+    image, text = (save_encoder(folder / family, family) for family in ("dinov2", "siglip"))
+    return ["--backbone.name", image, "--text.encoder", text, "--image_size", 96]
+
+
 TIMM_MODELS = {
     "vit_tiny_patch16_224": {"embed_dim": 24, "depth": 3},
     "vit_small_patch14_dinov2": {"embed_dim": 24, "depth": 3, "img_size": 42},

@@ -1,5 +1,6 @@
 """The manual's Python runs, its commands parse, and its links lead somewhere."""
 
+import functools
 import re
 import shlex
 import shutil
@@ -15,6 +16,7 @@ from refseg_fast.data.datasets import DataConfig, open_split
 from refseg_fast.data.shapes import ShapeScene
 from refseg_fast.models import build_model
 from tests.launch import finish, forget_precision, parse_config, start
+from tests.pretrained import downloaded
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -43,7 +45,7 @@ def test_python(block, user_folder, request):
     if "refseg_fast.trees" in block:
         request.getfixturevalue("tree_parser")
     forget_precision()
-    exec(textwrap.dedent(block), {"__name__": "__main__"})
+    downloaded(lambda: exec(textwrap.dedent(block), {"__name__": "__main__"}))
 
 
 def test_adding_a_model_as_the_manual_says(tmp_path):
@@ -60,7 +62,7 @@ def test_commands(block, user_folder, monkeypatch):
     commands = {"train": parse_config, "evaluate": evaluate.main, "predict": predict.main}
     for name, arguments in re.findall(r"python -m refseg_fast\.(train|evaluate|predict)(.*)", block):
         command = train.main if "--print_config" in arguments else commands[name]
-        command(shlex.split(arguments, comments=True))
+        downloaded(functools.partial(command, shlex.split(arguments, comments=True)))
 
 
 @pytest.mark.parametrize("block", blocks("yaml"))

@@ -18,7 +18,9 @@ def main(argv: Sequence[str] | None = None) -> None:
     )
     add = parser.add_argument
     add(
-        "checkpoint", nargs="*", help="run folders or their model.safetensors, all scored on the same samples"
+        "checkpoint",
+        nargs="*",
+        help="starter, run folders or their model.safetensors, scored on the same samples",
     )
     add(
         "--masks", metavar="DIR", action="append", help="a folder with one <expression id>.png per expression"

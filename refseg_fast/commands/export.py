@@ -14,7 +14,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         argument_default=argparse.SUPPRESS,
     )
     add = parser.add_argument
-    add("checkpoint", help="a run folder or its model.safetensors")
+    add("checkpoint", help="starter, a run folder or its model.safetensors")
     add("--out", metavar="DIR", required=True, help="a new folder")
     add("--model", metavar="CLASS", help=cli.MODEL_HELP)
     add("--int8", action="store_true", help="compute in 8 bits, and print the mean IoU before and after")

@@ -1,5 +1,6 @@
 """python -m refseg_fast.predict"""
 
+import dataclasses
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -17,11 +18,18 @@ def main(argv: Sequence[str] | None = None) -> int:
         "look at, and prints each mask's path.",
     )
     add = parser.add_argument
-    add("checkpoint", help="a run folder, its model.safetensors, or an exported folder")
+    add(
+        "checkpoint",
+        help="starter (which comes with the package), a run folder, its model.safetensors, or an export",
+    )
     add("image", help="one or more images, or folders of them")
     add("text", nargs="*", help='one or more phrases, each in quotes: "dog on the left"')
     add("--model", metavar="CLASS", help=cli.MODEL_HELP)
     add("--out", metavar="DIR", default="predictions", help="(default: predictions)")
+    add("--threshold", type=float, default=0.5, help="the probability above which a pixel is in the mask")
+    add("--no_overlays", dest="overlays", action="store_false", help="skip the overlays, which saves time")
+    add("--cutouts", action="store_true", help="also write each object on a transparent background")
+    add("--jsonl", metavar="FILE", help="also write every mask's RLE, box and score to this new file")
     add("--rle", action="store_true", help="also write each mask as COCO run-length JSON")
     add("--explain", action="store_true", help="also draw what the model attended to")
     add(
@@ -36,21 +44,23 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("--engine", default="auto", help="for an exported folder: openvino or onnxruntime")
     arguments = parser.parse_intermixed_args(argv)
 
-    from refseg_fast.inference.prediction_files import is_named_as_image, write_predictions
+    from refseg_fast.data.image_files import is_named_as_image
+    from refseg_fast.inference.prediction_files import Outputs, write_predictions
     from refseg_fast.inference.segmenter import load
 
     if is_named_as_image(arguments.checkpoint) and not Path(arguments.checkpoint).is_dir():
         raise InputError(
             f"{arguments.checkpoint} is an image, but the first argument is a model: "
-            "give a run folder, then the images, then the phrases"
+            "give starter or a run folder, then the images, then the phrases"
         )
     images, texts = _images_and_texts(arguments.image, arguments.text, is_named_as_image)
     if not texts:
         raise InputError('there is no phrase: after the images, say what to segment, as in "dog on the left"')
     loading = {name: getattr(arguments, name) for name in ("device", "model", "precision", "engine")}
+    # A wrong flag shows before the model loads.
+    outputs = Outputs(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Outputs)})
     segmenter = load(arguments.checkpoint, **loading)
-    options = {name: getattr(arguments, name) for name in ("out", "rle", "explain", "point")}
-    written = write_predictions(segmenter, images, texts, **options, on_mask=_print_path)
+    written = write_predictions(segmenter, images, texts, arguments.out, **vars(outputs), on_mask=_print_path)
     return 1 if written.broken_images else 0
 
 

@@ -13,12 +13,13 @@ from refseg_fast.data.datasets import DataConfig
 from refseg_fast.encoders import BackboneConfig, TextConfig
 from refseg_fast.errors import InputError
 from refseg_fast.models import ModelConfig, SegmentationModel
+from refseg_fast.models.additions.config import AdditionsConfig
 from refseg_fast.models.registry import MODELS, find_model
 from refseg_fast.settings import Settings, merged
 from refseg_fast.training.config import RunConfig, TrainConfig
 from refseg_fast.training.recipe import Recipe
 
-USAGE = "%(prog)s [--model vlt|lscm|CLASS] [--preset tiny|small|paper] [--data PATH...] [--out DIR] [options]"
+USAGE = "%(prog)s [--model vlt|lscm|CLASS] [--preset NAME] [--data PATH...] [--out DIR] [options]"
 SWITCHES = ("--resume", "--compile", "--skip_broken", "--print_config")
 
 
@@ -73,12 +74,15 @@ def _parser(architecture: type[SegmentationModel] | None, defaults: Settings) ->
     parser.add_argument("--print_config", type=bool, default=False, help="Prints every setting, and stops.")
     parts: list[Any] = [RunConfig, DataConfig, ModelConfig]
     for part in parts:
-        skipped: set[Any] = {"architecture", "backbone", "text", "head"} if part is ModelConfig else set()
+        skipped: set[Any] = (
+            {"architecture", "backbone", "text", "head", "additions"} if part is ModelConfig else set()
+        )
         names = {field.name for field in dataclasses.fields(part)} - skipped
         default = {name: defaults[name] for name in names & defaults.keys()}
         parser.add_class_arguments(part, as_group=False, skip=skipped, default=default)
     heads = {cls.section: cls.head_config for cls in [*MODELS.values(), architecture] if cls}
-    for name, section in {"backbone": BackboneConfig, "text": TextConfig, **heads, "recipe": Recipe}.items():
+    sections = {"backbone": BackboneConfig, "text": TextConfig, **heads, "additions": AdditionsConfig}
+    for name, section in (sections | {"recipe": Recipe}).items():
         if dataclasses.fields(section):
             parser.add_class_arguments(section, name, default=defaults.get(name))
     return parser

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, get_worker_info
 
@@ -27,7 +28,7 @@ from refseg_fast.text.parsers import Sentence
 from refseg_fast.text.tokenizer import Expressions, Tokenizer
 
 # Of scenes, and of compressed masks. Each takes a few kilobytes.
-MOST_KEPT = 5_000
+MOST_KEPT = 50_000
 SHARED_MEMORY = Path("/dev/shm")
 # Each worker has two batches ready and one in the making, and other processes have workers too.
 SHARED_BYTES_PER_WORKER = 256 << 20
@@ -38,7 +39,10 @@ class TrainingBatch(NamedTuple):
     """uint8 `[I,3,S,S]`, or empty if there are `frames`."""
     expressions: Expressions
     masks: Tensor
-    """uint8 `[E,S,S]`, from 0 to 255: how much of each pixel is the object, and is not ignored."""
+    """uint8 `[E,S,S]`, from 0 to 255: how much of each pixel is the object, and is not ignored.
+
+    With a `mask_stride`, it is float32 and that many times smaller.
+    """
     weight: float
     ignored: Tensor | None = None
     """Like `masks`: how much of each pixel is ignored. None if nothing is."""
@@ -132,6 +136,8 @@ class TrainingBatches(_Batches):
     """Pads every batch to the word limit, so that a compiler or a CUDA graph sees one length."""
     views: int | None = None
     """Augmentation takes turns with this many views of each image. With None, each is new."""
+    mask_stride: int = field(default=1, kw_only=True)
+    """Masks are averaged over squares of this side, once, where the loss would do it at every step."""
     _scenes: dict[int, Scene] = field(default_factory=dict, init=False, repr=False)
     _masks: dict[tuple[int, int, View], bytes] = field(default_factory=dict, init=False, repr=False)
 
@@ -178,10 +184,18 @@ class TrainingBatches(_Batches):
     def _truth(self, scene: Scene, image: int, object: int, view: View) -> SquareTruth:
         """Beside cached features, decoding and resizing the masks would take a tenth of a small step."""
         if kept := self._masks.get((image, object, view)):
-            planes = torch.frombuffer(bytearray(zlib.decompress(kept)), dtype=torch.uint8)
-            mask, *ignored = planes.view(-1, self.image_size, self.image_size)
+            dtype = torch.float32 if self.mask_stride > 1 else torch.uint8
+            side = self.image_size // self.mask_stride
+            mask, *ignored = torch.frombuffer(bytearray(zlib.decompress(kept)), dtype=dtype).view(
+                -1, side, side
+            )
             return SquareTruth(mask, ignored[0] if ignored else None)
         truth = square_truth(scene, object, view, self.image_size)
+        if self.mask_stride > 1:
+            truth = SquareTruth._make(
+                None if plane is None else F.avg_pool2d(plane[None].float(), self.mask_stride)[0]
+                for plane in truth
+            )
         if self._may_keep(self._masks):
             planes = torch.stack([plane for plane in truth if plane is not None])
             self._masks[image, object, view] = zlib.compress(planes.numpy().data, 1)

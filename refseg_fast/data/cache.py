@@ -27,7 +27,7 @@ from refseg_fast.text.mirroring import can_be_mirrored, mirrored_word
 from refseg_fast.text.parsers import Sentence, clean_text
 
 # Raise it whenever the same files would be prepared differently.
-CACHE_VERSION = 5
+CACHE_VERSION = 6
 _SUMMARY_ROW = -1
 
 
@@ -99,7 +99,15 @@ def cached_split(
         file=file,
         **{
             name: summary[name]
-            for name in ("division", "fingerprint", "words", "mirrored_words", "notes", "ignores_pixels")
+            for name in (
+                "division",
+                "fingerprint",
+                "words",
+                "mirrored_words",
+                "notes",
+                "ignores_pixels",
+                "has_absent_phrases",
+            )
         },
         **arrays,
     )
@@ -150,6 +158,7 @@ def _summary(prepared: Prepared) -> dict[str, Any]:
         "mirrored_words": [word for word in map(mirrored_word, mirrorable) if word not in words],
         "notes": prepared.notes,
         "ignores_pixels": any("ignore" in details for record in records for details in record["objects"]),
+        "has_absent_phrases": any("no_target" in details for r in records for details in r["objects"]),
         "files": list(prepared.file_states),
         "file_states": digest([list(prepared.file_states.values())]),
     }

@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import torch
 from PIL import ExifTags, Image
+from torch import Tensor
 
 from refseg_fast.errors import InputError
 
@@ -19,7 +21,7 @@ FORMATS = ("JPEG", "PNG", "GIF", "BMP", "TIFF", "WEBP", "PPM")
 SUFFIXES = (".jpg", ".jpeg", ".png", ".gif", ".bmp", ".tif", ".tiff", ".webp", ".ppm")
 SENSOR_BITS = (8, 10, 12, 14, 16)
 
-ImageSource = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray
+ImageSource = str | os.PathLike[str] | bytes | IO[bytes] | Image.Image | np.ndarray | Tensor
 Size = tuple[int, int]
 
 _TURNS = {
@@ -75,6 +77,10 @@ def opened_image(source: ImageSource) -> Iterator[Image.Image]:
         raise InputError(f"{name} cannot be read ({cause}): replace it") from error
 
 
+def is_named_as_image(path: str | Path) -> bool:
+    return Image.registered_extensions().get(Path(path).suffix.lower()) in FORMATS
+
+
 def max_pixels() -> int:
     return 2 * (Image.MAX_IMAGE_PIXELS or 2**30)
 
@@ -103,13 +109,26 @@ def _open(source: Any, stack: contextlib.ExitStack) -> Image.Image:
         source = io.BytesIO(source)
     if hasattr(source, "read"):
         return stack.enter_context(Image.open(source, formats=FORMATS))
-    array = np.asarray(source)
+    array = _tensor_pixels(source) if isinstance(source, Tensor) else np.asarray(source)
     array = array[..., 0] if array.shape[2:] == (1,) else array
     if array.dtype != np.uint8 or array.ndim < 2 or array.shape[2:] not in ((), (3,), (4,)):
         raise InputError(
             f"array must be uint8 [H,W,3], [H,W,4] or [H,W], not {array.dtype} {list(array.shape)}"
         )
     return Image.fromarray(array)
+
+
+def _tensor_pixels(tensor: Tensor) -> np.ndarray:
+    """Channels may come first, as torchvision has them, and floats run from 0 to 1."""
+    pixels = tensor.detach()[0] if tensor.dim() == 4 and len(tensor) == 1 else tensor.detach()
+    if pixels.dim() == 3 and pixels.shape[0] in (1, 3, 4) and pixels.shape[2] not in (1, 3, 4):
+        pixels = pixels.permute(1, 2, 0)
+    if pixels.is_floating_point():
+        # Resizing overshoots a little.
+        if not ((pixels >= -0.2) & (pixels <= 1.2)).all():
+            raise InputError("is a float tensor outside 0 to 1: undo its normalisation, or make it uint8")
+        pixels = (pixels.float().clamp(0, 1) * 255).round().to(torch.uint8)
+    return pixels.numpy(force=True)
 
 
 def _orientation(image: Image.Image) -> int:

@@ -49,6 +49,7 @@ def mixed(name: str, parts: Sequence[Split], kept: Sequence[np.ndarray] | None =
         mirrored_words=[word for word in mirrored_words if word not in words],
         notes=[f"{part.dataset}: {note}" for part in parts for note in part.notes],
         ignores_pixels=any(part.ignores_pixels for part in parts),
+        has_absent_phrases=any(part.has_absent_phrases for part in parts),
         parts=parts,
         places=np.array(places)[images],
     )

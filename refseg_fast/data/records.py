@@ -73,6 +73,8 @@ class Split:
     """What was left out or is odd, for the user."""
     ignores_pixels: bool = False
     """Whether any object has ignored pixels. On a GPU every batch then carries them, to keep shapes few."""
+    has_absent_phrases: bool = False
+    """Whether any expression names nothing."""
 
     def scene(self, index: int) -> Scene:
         raise NotImplementedError

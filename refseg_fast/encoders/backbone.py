@@ -2,17 +2,18 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
+from refseg_fast.encoders.aligned import AlignedEncoder
 from refseg_fast.encoders.fast_layers import fast_layers
 from refseg_fast.encoders.frozen import run_frozen
 from refseg_fast.encoders.hub_networks import hub_network
 from refseg_fast.encoders.network import BackboneConfig, ImageNetwork
+from refseg_fast.encoders.resizing import at_side
 from refseg_fast.encoders.sources import names_a_source
 from refseg_fast.encoders.timm_networks import timm_network
 from refseg_fast.encoders.tiny import tiny_network
@@ -29,19 +30,34 @@ class FeaturePyramid(NamedTuple):
 
     levels: tuple[Tensor, ...]
     """`[I,C,H,W]` each, shallowest first and channels last."""
+    patch_embeddings: Tensor | None = None
+    """`[I,D,L,h,w]`, in the space of the text encoder's phrases. Only with `additions.similarity`."""
+    image_embedding: Tensor | None = None
+    """`[I,D]`, in the same space."""
+
+    def tensors(self) -> tuple[Tensor, ...]:
+        """`Backbone.pyramid` puts them together again."""
+        return *self.levels, *(part for part in self[1:] if isinstance(part, Tensor))
 
 
 class Backbone(nn.Module):
     """From RGB images, 0 to 255, to the last `levels` feature maps.
 
     `image_size` is the images' side. Without it, a network of one size takes the one that it was trained at.
+    `aligned_with` names a text encoder whose image tower is to run beside the network.
     """
 
     mean: Tensor
     std: Tensor
 
     def __init__(
-        self, config: BackboneConfig, levels: int, *, pretrained: bool, image_size: int | None = None
+        self,
+        config: BackboneConfig,
+        levels: int,
+        *,
+        pretrained: bool,
+        image_size: int | None = None,
+        aligned_with: str | None = None,
     ) -> None:
         super().__init__()
         self.frozen, self.levels = config.frozen, levels
@@ -65,6 +81,7 @@ class Backbone(nn.Module):
             self.register_buffer(name, torch.tensor(values).view(3, 1, 1) * 255)
         self.network.requires_grad_(not self.frozen)
         self.dropout = nn.Dropout2d(config.dropout)
+        self.aligned = AlignedEncoder(aligned_with) if aligned_with else None
         self.train()
 
     def train(self, mode: bool = True) -> "Backbone":
@@ -72,20 +89,25 @@ class Backbone(nn.Module):
         self.network.train(mode and not self.frozen)
         return self
 
+    def pyramid(self, tensors: Sequence[Tensor]) -> FeaturePyramid:
+        return FeaturePyramid(tuple(tensors[: self.levels]), *tensors[self.levels :])
+
+    def dropped(self, pyramid: FeaturePyramid) -> FeaturePyramid:
+        return pyramid._replace(levels=tuple(self.dropout(level) for level in pyramid.levels))
+
     def forward(self, images: Tensor) -> FeaturePyramid:
+        embeddings = self.aligned(images) if self.aligned else ()
         if self.is_bgr:
             images = images.flip(1)
         normalized = ((images - self.mean) / self.std).contiguous(memory_format=torch.channels_last)
-        if self.side and self.side != images.shape[3]:
-            shrinks = self.side < images.shape[3]
-            normalized = F.interpolate(normalized, (self.side, self.side), mode="bilinear", antialias=shrinks)
+        normalized = at_side(normalized, self.side)
         with fast_layers() if self._has_linears else contextlib.nullcontext():
             # The fused form has no backward, and a compiler fuses by itself.
             if torch.compiler.is_compiling() or (torch.is_grad_enabled() and not self.frozen):
                 levels = self.network(normalized)
             else:
                 levels = run_frozen(self.network, normalized)
-        return FeaturePyramid(tuple(self.dropout(level) for level in levels[-self.levels :]))
+        return self.dropped(self.pyramid([*levels[-self.levels :], *embeddings]))
 
 
 def _network(config: BackboneConfig, levels: int) -> ImageNetwork:

@@ -103,9 +103,10 @@ def _find_weights(origin: Origin) -> tuple[Origin, Weights]:
             return dataclasses.replace(origin, folders=[source.folder] if source.folder else []), weights
         problems.append(f"{source.name} holds other weights")
     found = f" ({'; '.join(dict.fromkeys(problems))})" if problems else ""
+    connect = "check the connection, or " if "could not download" in found else ""
     raise InputError(
         f"cannot find the {origin.tower} encoder that this model was trained with, {origin.name}{found}: "
-        f"set {FOLDERS_VARIABLE} to a folder that holds it"
+        f"{connect}set {FOLDERS_VARIABLE} to a folder that holds it"
     )
 
 
@@ -155,5 +156,6 @@ def current_origins(model: nn.Module) -> dict[str, Origin]:
 
 
 def _checksum(network: nn.Module) -> list[int]:
-    """Whole numbers add up to the same on any device and in any layout."""
-    return [int(tensor.float().view(torch.int32).sum()) for tensor in network.state_dict().values()]
+    """Whole numbers add up to the same on any device and in any layout, also where they wrap around."""
+    bits = (tensor.float().view(torch.int32) for tensor in network.state_dict().values())
+    return [int(each.sum(dtype=torch.int32)) for each in bits]

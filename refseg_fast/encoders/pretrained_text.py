@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from refseg_fast.encoders.fast_layers import fast_layers
 from refseg_fast.encoders.origins import mark, open_encoder
 from refseg_fast.encoders.phrase_memory import remembered_states
+from refseg_fast.encoders.recurrent import both_ways, recur
 from refseg_fast.encoders.sources import Source, absolute_name
 from refseg_fast.encoders.text_features import TextConfig, TextFeatures
 from refseg_fast.encoders.transformers_models import brief, plain_config, transformers_model
@@ -51,6 +52,10 @@ class PretrainedTextEncoder(nn.Module):
         self.register_buffer("after", torch.tensor(after), persistent=False)
         self.words = nn.Linear(own.hidden_size, channels)
         self.sentence = nn.Linear(getattr(own, "projection_size", own.hidden_size), channels)
+        self.is_recurrent = config.recurrent
+        if self.is_recurrent:
+            self.pieces = nn.Linear(self.network.get_input_embeddings().embedding_dim, channels)
+            self.rightward, self.leftward = (nn.GRU(channels, channels, batch_first=True) for _ in range(2))
         self.train()
 
     def train(self, mode: bool = True) -> "PretrainedTextEncoder":
@@ -59,8 +64,16 @@ class PretrainedTextEncoder(nn.Module):
         return self
 
     def forward(self, tokens: Tensor) -> TextFeatures:
-        words, sentence = (F.layer_norm(states, states.shape[-1:]) for states in self.states(tokens))
-        return TextFeatures(call(self.words, words), call(self.sentence, sentence), tokens != PADDING)
+        states, embedding = self.states(tokens)
+        words, sentence = call(self.words, _normed(states)), call(self.sentence, _normed(embedding))
+        if self.is_recurrent:
+            added = recur(self._read_pieces, tokens, self.max_words)
+            words, sentence = words + added.words, sentence + added.sentence
+        return TextFeatures(words, sentence, tokens != PADDING, embedding)
+
+    def _read_pieces(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        vectors = self.network.get_input_embeddings()((tokens - FIRST_PIECE).clamp_min(0))
+        return both_ways(self.rightward, self.leftward, self.pieces(_normed(vectors)), tokens != PADDING)
 
     def states(self, tokens: Tensor) -> tuple[Tensor, Tensor]:
         """The network's own last states of the pieces, `[E,T,H]` and 0 on padding, and of the sentence."""
@@ -91,6 +104,10 @@ class PretrainedTextEncoder(nn.Module):
         else:
             sentence = (states.to(dtype) * mask[:, :, None]).sum(1) / mask.sum(1, keepdim=True)
         return (states[:, start : start + self.max_words] * real[:, :, None]).to(dtype), sentence.to(dtype)
+
+
+def _normed(rows: Tensor) -> Tensor:
+    return F.layer_norm(rows, rows.shape[-1:])
 
 
 def piece_vocabulary(name: str) -> PieceVocabulary:

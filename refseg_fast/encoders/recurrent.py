@@ -1,5 +1,7 @@
 """The papers' text encoders: word vectors, and a recurrent network over them."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -20,17 +22,22 @@ class WordVectorEncoder(nn.Module):
         nn.init.zeros_(self.embedding.weight[UNKNOWN])
 
     def forward(self, tokens: Tensor) -> TextFeatures:
-        length, padded = tokens.shape[1], tokens
-        if is_exporting():  # torch exports a recurrent layer for one length alone.
-            padded = F.pad(tokens, (0, self.max_words - length), value=PADDING)
-        with without_autocast(tokens):
-            words, sentence = self.encode(self.embedding(padded), padded != PADDING)
-        return TextFeatures(
-            words if padded is tokens else words.narrow(1, 0, length), sentence, tokens != PADDING
-        )
+        return recur(lambda ids: self.encode(self.embedding(ids), ids != PADDING), tokens, self.max_words)
 
     def encode(self, vectors: Tensor, word_mask: Tensor) -> tuple[Tensor, Tensor]:
         raise NotImplementedError
+
+
+def recur(encode: Callable[[Tensor], tuple[Tensor, Tensor]], tokens: Tensor, max_words: int) -> TextFeatures:
+    """Runs a recurrent `encode` of the tokens, in float32."""
+    length, padded = tokens.shape[1], tokens
+    if is_exporting():  # torch exports a recurrent layer for one length alone.
+        padded = F.pad(tokens, (0, max_words - length), value=PADDING)
+    with without_autocast(tokens):
+        words, sentence = encode(padded)
+    return TextFeatures(
+        words if padded is tokens else words.narrow(1, 0, length), sentence, tokens != PADDING
+    )
 
 
 class GRUEncoder(WordVectorEncoder):
@@ -42,12 +49,19 @@ class GRUEncoder(WordVectorEncoder):
         self.leftward = nn.GRU(config.dimensions, channels, batch_first=True)
 
     def encode(self, vectors: Tensor, word_mask: Tensor) -> tuple[Tensor, Tensor]:
-        # Each sentence is mirrored in place. Packing would need the lengths on the host.
-        positions = torch.arange(word_mask.shape[1], device=word_mask.device)
-        mirror = (word_mask.sum(1, keepdim=True) - 1 - positions).clamp_min(0)[:, :, None]
-        rightward = self.rightward(vectors)[0]
-        leftward = _rows_at(self.leftward(_rows_at(vectors, mirror))[0], mirror)
-        return rightward + leftward, _rows_at(rightward, mirror[:, :1])[:, 0] + leftward[:, 0]
+        return both_ways(self.rightward, self.leftward, vectors, word_mask)
+
+
+def both_ways(
+    first: nn.Module, second: nn.Module, vectors: Tensor, word_mask: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The sum of one GRU's states from the left and another's from the right, and of their final states."""
+    # Each sentence is mirrored in place. Packing would need the lengths on the host.
+    positions = torch.arange(word_mask.shape[1], device=word_mask.device)
+    mirror = (word_mask.sum(1, keepdim=True) - 1 - positions).clamp_min(0)[:, :, None]
+    rightward = first(vectors)[0]
+    leftward = _rows_at(second(_rows_at(vectors, mirror))[0], mirror)
+    return rightward + leftward, _rows_at(rightward, mirror[:, :1])[:, 0] + leftward[:, 0]
 
 
 def _rows_at(rows: Tensor, positions: Tensor) -> Tensor:

@@ -22,6 +22,8 @@ class TextConfig:
         frozen: Whether the word vectors, or the pretrained encoder, stay as they are. By default, the
             encoder does and vectors do not.
         common_words: How many of a vector file's first words, its commonest, to keep beside the dataset's.
+        recurrent: A GRU reads a pretrained encoder's own piece vectors, and adds to its states. It learns
+            what such an encoder blurs, such as "left" and "right".
     """
 
     encoder: str | None = None
@@ -30,6 +32,7 @@ class TextConfig:
     dimensions: int = 300
     frozen: bool | None = None
     common_words: int = 20_000
+    recurrent: bool = False
 
     def __post_init__(self) -> None:
         require_at_least(1, self, "text.", "max_words", "dimensions")
@@ -52,3 +55,5 @@ class TextFeatures(NamedTuple):
     """`[E,C]`."""
     word_mask: Tensor
     """bool `[E,T]`, false on padding."""
+    embedding: Tensor | None = None
+    """`[E,D]`: a pretrained encoder's own vector of the sentence."""

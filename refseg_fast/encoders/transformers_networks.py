@@ -15,6 +15,7 @@ from refseg_fast.encoders.origins import Origin, Weights, is_rebuilding, mark
 from refseg_fast.encoders.sources import Source
 from refseg_fast.encoders.transformers_models import brief, plain_config, transformers_model
 from refseg_fast.errors import InputError
+from refseg_fast.ops.inputs import follow_autocast
 
 _FINAL_NORMS = ("layernorm", "post_layernorm", "norm")
 
@@ -57,7 +58,8 @@ class TransformersNetwork(nn.Module):
         normed = (
             getattr(self.model, self.norm)(patches) if self.norm else F.layer_norm(patches, patches.shape[2:])
         )
-        return normed.unflatten(1, (grid, grid)).permute(0, 3, 1, 2)
+        # Autocast leaves a norm in float32, which would double the feature cache.
+        return follow_autocast(normed)[0].unflatten(1, (grid, grid)).permute(0, 3, 1, 2)
 
 
 def describe(source: Source) -> dict[str, Any]:

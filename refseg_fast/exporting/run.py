@@ -101,6 +101,7 @@ def as_export(checkpoint: Checkpoint) -> Export:
         image_size=config.image_size,
         tokenizer=checkpoint.tokenizer,
         allows_bfloat16=config.model in MODELS,
+        follows_edges=checkpoint.follows_edges,
         training_images=checkpoint.training_images,
         training=checkpoint.training,
     )

@@ -1,7 +1,6 @@
 """What a model attended to, after VLT's Figure 9 and LSCM's Figure 5."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,11 +8,12 @@ from PIL import Image
 from torch import Tensor
 
 from refseg_fast.errors import InputError
+from refseg_fast.inference.prediction import Prediction
 from refseg_fast.inference.protocols import original_logits
-from refseg_fast.inference.segmenter import Prediction, Segmenter
+from refseg_fast.inference.segmenter import Segmenter
 from refseg_fast.models.lscm.level import LSCMAttention
 from refseg_fast.models.vlt.model import VLTAttention
-from refseg_fast.pictures.figures import figure, show
+from refseg_fast.pictures.figures import Destination, figure, show
 from refseg_fast.pictures.overlay import overlay
 from refseg_fast.terminal import printable
 from refseg_fast.text.tokenizer import Phrase
@@ -23,7 +23,11 @@ WORDS_PER_ROW = 5
 
 
 def draw_explanation(
-    path: Path, segmenter: Segmenter, image: np.ndarray, phrase: Phrase, point: Sequence[int] | None = None
+    path: Destination,
+    segmenter: Segmenter,
+    image: np.ndarray,
+    phrase: Phrase,
+    point: Sequence[int] | None = None,
 ) -> None:
     prediction, attention = segmenter.explain(image, phrase)
     tokens = segmenter.tokenizer.encode([phrase.sentence])
@@ -57,7 +61,7 @@ class _Panels:
 
 
 def _draw_vlt(
-    path: Path, panels: _Panels, attention: VLTAttention, words: list[str], point: Sequence[int] | None
+    path: Destination, panels: _Panels, attention: VLTAttention, words: list[str], point: Sequence[int] | None
 ) -> None:
     height, width = panels.logits.shape
     if point is None:
@@ -102,7 +106,7 @@ def _draw_vlt(
 
 
 def _draw_lscm(
-    path: Path, panels: _Panels, attention: LSCMAttention, words: list[str], parents: Sequence[int]
+    path: Destination, panels: _Panels, attention: LSCMAttention, words: list[str], parents: Sequence[int]
 ) -> None:
     columns = min(len(words) + 1, WORDS_PER_ROW)
     rows = -(-(len(words) + 1) // columns)

@@ -28,6 +28,7 @@ _PARTS = {
     "vocabulary": list,
     "int8": bool,
     "allows_bfloat16": bool,
+    "follows_edges": bool,
     "training": dict,
     "sha256": dict,
 }
@@ -46,6 +47,7 @@ class Export:
     int8: bool = False
     allows_bfloat16: bool
     """Whether the default precision may be bfloat16."""
+    follows_edges: bool = False
     training_images: np.ndarray
     training: dict[str, Any]
 
@@ -91,6 +93,7 @@ def save_export(path: str | Path, export: Export) -> None:
         "max_words": export.tokenizer.max_words,
         "int8": export.int8,
         "allows_bfloat16": export.allows_bfloat16,
+        "follows_edges": export.follows_edges,
         "training": export.training,
         "sha256": {name: hashlib.sha256(content).hexdigest() for name, content in files.items()},
         **export.tokenizer.stored(),
@@ -125,7 +128,8 @@ def load_export(path: str | Path) -> Export:
         training_images=np.load(io.BytesIO(content(TRAINING_IMAGES)), allow_pickle=False),
         tokenizer=Tokenizer.restore(description, description["max_words"]),
         **{
-            name: description[name] for name in ("model", "image_size", "int8", "allows_bfloat16", "training")
+            name: description[name]
+            for name in ("model", "image_size", "int8", "allows_bfloat16", "follows_edges", "training")
         },
     )
 

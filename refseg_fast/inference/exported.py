@@ -6,13 +6,14 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from refseg_fast import devices
-from refseg_fast.data.images import place, square_image
 from refseg_fast.errors import InputError
+from refseg_fast.inference.base_segmenter import BaseSegmenter
 from refseg_fast.inference.engines import ENGINES, Arrays, Graph, pick_engine
 from refseg_fast.inference.export_folder import Export
-from refseg_fast.inference.prediction import BaseSegmenter, Prediction
+from refseg_fast.inference.prediction import Prediction
 from refseg_fast.text.tokenizer import Phrase
 
 
@@ -20,9 +21,11 @@ class ExportedPrediction(Prediction):
     """Its masks are resized without torch, whose threads would go on spinning beside the engine's."""
 
     def mask(self, index: int) -> np.ndarray:
+        if self.edges:
+            return super().mask(index)
         (height, width), side, rows, columns = self.placement
         wide = _with_rows(_with_rows(self.coarse[index].numpy().T, side)[columns], width).T
-        return _with_rows(_with_rows(wide, side)[rows], height) > 0
+        return _with_rows(_with_rows(wide, side)[rows], height) > self._least_logit
 
 
 def _with_rows(plane: np.ndarray, count: int) -> np.ndarray:
@@ -37,6 +40,9 @@ def _with_rows(plane: np.ndarray, count: int) -> np.ndarray:
 
 class ExportedSegmenter(BaseSegmenter):
     """Runs on the CPU, one photo and one phrase at a time: engines are far faster at fixed sizes."""
+
+    checkpoint: Export
+    prediction_class = ExportedPrediction
 
     def __init__(self, export: Export, precision: str = "auto", engine: str = "auto") -> None:
         self.checkpoint, self.tokenizer, self.engine = export, export.tokenizer, pick_engine(engine)
@@ -60,19 +66,24 @@ class ExportedSegmenter(BaseSegmenter):
         graphs = (self.checkpoint.image_graph, self.checkpoint.expression_graph)
         return [ENGINES[self.engine].compile(graph, self.precision, sizes) for graph in graphs]
 
-    def segment(self, image: np.ndarray, phrases: Sequence[Phrase]) -> Prediction:
-        placement = place(image.shape[:2], self.checkpoint.image_size)
+    def _features(self, square: Tensor) -> Arrays:
+        with self._lock:
+            # An engine writes its next results over these.
+            return {
+                name: part.copy() for name, part in self._stages[0]({"images": square.numpy()[None]}).items()
+            }
+
+    def _logits(self, features: Arrays, phrases: Sequence[Phrase]) -> Tensor:
         tokens = self.tokenizer.encode([phrase.sentence for phrase in phrases], full_width=True)
-        logits = self.logits(
-            square_image(image, placement).numpy(), tokens.ids.numpy(), tokens.parents.numpy()
-        )
-        return ExportedPrediction(phrases, torch.from_numpy(logits), placement)
+        return torch.from_numpy(self._of_rows(features, tokens.ids.numpy(), tokens.parents.numpy()))
 
     def logits(self, square: np.ndarray, tokens: np.ndarray, parents: np.ndarray) -> np.ndarray:
         """From a uint8 square `[S,S,3]`, and rows `[E,T]` that are padded to the word limit, to `[E,h,w]`."""
+        return self._of_rows(self._features(torch.from_numpy(square)), tokens, parents)
+
+    def _of_rows(self, features: Arrays, tokens: np.ndarray, parents: np.ndarray) -> np.ndarray:
+        shared = features | {"image_index": np.zeros(1, np.int64)}
+        rows = zip(tokens[:, None], parents[:, None], strict=True)
         with self._lock:
-            image_stage, expression_stage = self._stages
-            shared: Arrays = image_stage({"images": square[None]}) | {"image_index": np.zeros(1, np.int64)}
-            rows = zip(tokens[:, None], parents[:, None], strict=True)
             inputs = (shared | {"tokens": ids, "parents": tree} for ids, tree in rows)
-            return np.stack([expression_stage(each)["logits"][0].copy() for each in inputs])
+            return np.stack([self._stages[1](each)["logits"][0].copy() for each in inputs])

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor
 
 from refseg_fast import devices
-from refseg_fast.checkpoints import Checkpoint, load_checkpoint
-from refseg_fast.data.images import Placement, place, square_image
+from refseg_fast.checkpoints import STARTER, Checkpoint, load_checkpoint
+from refseg_fast.data.views import as_batch
 from refseg_fast.errors import InputError
 from refseg_fast.graphs import wants_graphs
+from refseg_fast.inference.base_segmenter import BaseSegmenter, EncodedImage
+from refseg_fast.inference.base_segmenter import PhraseWarning as PhraseWarning
 from refseg_fast.inference.export_folder import is_export, load_export
 from refseg_fast.inference.exported import ExportedSegmenter
-from refseg_fast.inference.logits import coarse_logits, explained_logits
-from refseg_fast.inference.prediction import BaseSegmenter, Prediction
-from refseg_fast.inference.prediction import PhraseWarning as PhraseWarning
+from refseg_fast.inference.logits import coarse_logits, explained_logits, image_features, logits_from
+from refseg_fast.inference.prediction import Prediction
 from refseg_fast.inference.replay import RepeatedLogits, padded_count
 from refseg_fast.models import Expressions
 from refseg_fast.models.registry import MODELS, ModelChoice
@@ -29,6 +30,8 @@ LEAST_SIDE_FOR_BFLOAT16 = 128
 
 
 class Segmenter(BaseSegmenter):
+    checkpoint: Checkpoint
+
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str = "auto") -> None:
         self.checkpoint, self.tokenizer = checkpoint, checkpoint.tokenizer
         self.model = checkpoint.model.place(device).eval()
@@ -50,42 +53,48 @@ class Segmenter(BaseSegmenter):
         return other
 
     def segment(self, image: np.ndarray, phrases: Sequence[Phrase]) -> Prediction:
-        if (
-            self._repeated is None
-            or self._repeated.model is not self.model
-            or self.model.device.type != "cuda"
-        ):
-            placement, square, expressions = self._inputs(image, phrases)
+        repeated = self._repeated
+        if repeated is None or repeated.model is not self.model or self.model.device.type != "cuda":
+            placed, square, expressions = self._inputs(image, phrases)
             logits = coarse_logits(self.model, square, expressions, precision=self.precision)
-            return Prediction(phrases, logits.cpu(), placement)
-        fillers = [phrases[0]] * (padded_count(len(phrases)) - len(phrases))
-        placement, square, expressions = self._inputs(image, [*phrases, *fillers], full_width=True)
-        return Prediction(phrases, self._repeated(square, expressions)[: len(phrases)], placement)
+        else:
+            fillers = [phrases[0]] * (padded_count(len(phrases)) - len(phrases))
+            placed, square, expressions = self._inputs(image, [*phrases, *fillers], full_width=True)
+            logits = repeated(square, expressions)
+        return self._prediction(placed, phrases, logits[: len(phrases)].cpu())
 
     def explain(self, image: np.ndarray, phrase: Phrase) -> tuple[Prediction, Any]:
         """One phrase's mask, and the model's attention maps, or None if it has none, in float32."""
-        placement, square, expressions = self._inputs(image, [phrase])
+        placed, square, expressions = self._inputs(image, [phrase])
         logits = explained_logits(self.model, square, expressions)
-        return Prediction([phrase], logits.mask[:, 0].float().cpu(), placement), logits.attention
+        return self._prediction(placed, [phrase], logits.mask[:, 0].float().cpu()), logits.attention
 
     def _inputs(
         self, image: np.ndarray, phrases: Sequence[Phrase], full_width: bool = False
-    ) -> tuple[Placement, Tensor, Expressions]:
-        placement = place(image.shape[:2], self.model.config.image_size)
-        square = square_image(image, placement).permute(2, 0, 1)[None]
+    ) -> tuple[EncodedImage, Tensor, Expressions]:
+        placed, square = self._placed(image)
+        return placed, as_batch([square]), self._expressions(phrases, full_width)
+
+    def _features(self, square: Tensor) -> Any:
+        return image_features(self.model, as_batch([square]), self.precision)
+
+    def _logits(self, features: Any, phrases: Sequence[Phrase]) -> Tensor:
+        return logits_from(self.model, features, self._expressions(phrases), precision=self.precision).cpu()
+
+    def _expressions(self, phrases: Sequence[Phrase], full_width: bool = False) -> Expressions:
         tokens = self.tokenizer.encode([phrase.sentence for phrase in phrases], full_width=full_width)
-        return placement, square, tokens.on_images([0] * len(phrases))
+        return tokens.on_images([0] * len(phrases))
 
 
 def load(
-    path: str | Path,
+    path: str | Path = STARTER,
     device: str | torch.device = "auto",
     *,
     model: ModelChoice | None = None,
     precision: str = "auto",
     engine: str = "auto",
 ) -> Segmenter | ExportedSegmenter:
-    """Opens a run folder, its model.safetensors alone, or an exported folder.
+    """Opens the starter model, a run folder, its model.safetensors alone, or an exported folder.
 
     Args:
         device: By default the GPU, if there is one. An export runs on the CPU.

@@ -79,7 +79,7 @@ class SegmentationModel(nn.Module):
         """The encoders and both stages."""
         with cast_together(self, expressions.tokens):
             if isinstance(images, FeaturePyramid):
-                pyramid = FeaturePyramid(tuple(self.backbone.dropout(level) for level in images.levels))
+                pyramid = self.backbone.dropped(images)
             else:
                 pyramid = self.backbone(images)
             features = self.image_stage(pyramid)
@@ -129,4 +129,7 @@ class SegmentationModel(nn.Module):
 
 
 def upsample_logits(coarse: Tensor, size: int) -> Tensor:
-    return F.interpolate(widened(coarse).contiguous(), (size, size), mode="bilinear")
+    planes = widened(coarse).contiguous()
+    return (
+        planes if planes.shape[2:] == (size, size) else F.interpolate(planes, (size, size), mode="bilinear")
+    )

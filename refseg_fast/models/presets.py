@@ -36,3 +36,12 @@ SHARED_PRESETS: dict[str, Settings] = {
         },
     },
 }
+
+BASE: Settings = {
+    "image_size": 448,
+    "backbone": {"name": "facebook/dinov2-small", "image_size": 392, "layers": [4, 9, 12], "dropout": 0.3},
+    "text": {"encoder": "google/siglip-base-patch16-224", "recurrent": True},
+    "additions": {"similarity": True, "refine": 2, "presence": True, "edges": True},
+    "recipe": SHARED_PRESETS["small"]["recipe"]
+    | {"epochs": 20, "min_steps": 400, "views": 2, "optimizer": "muon", "learning_rate": 3e-3},
+}

@@ -11,6 +11,8 @@ from typing import Any
 from refseg_fast.files import write_atomically
 from refseg_fast.terminal import printable
 
+Destination = Path | io.BytesIO
+
 # Users' phrases are text, dollar signs and all.
 STYLE: Any = {
     "text.parse_math": False,
@@ -22,7 +24,7 @@ STYLE: Any = {
 
 
 @contextlib.contextmanager
-def figure(path: Path, width: float, height: float, dpi: int = 150) -> Iterator[Any]:
+def figure(path: Destination, width: float, height: float, dpi: int = 150) -> Iterator[Any]:
     """Yields a figure, sized in inches, and saves it as a PNG."""
     import matplotlib
     from matplotlib.figure import Figure
@@ -31,9 +33,10 @@ def figure(path: Path, width: float, height: float, dpi: int = 150) -> Iterator[
         warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
         drawn = Figure(figsize=(width, height), dpi=dpi, layout="constrained")
         yield drawn
-        encoded = io.BytesIO()
+        encoded = path if isinstance(path, io.BytesIO) else io.BytesIO()
         drawn.savefig(encoded, format="png")
-    write_atomically(path, encoded.getvalue())
+    if isinstance(path, Path):
+        write_atomically(path, encoded.getvalue())
 
 
 def title(text: str) -> str:

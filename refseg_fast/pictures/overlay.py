@@ -17,6 +17,11 @@ def overlay(image: np.ndarray, mask: np.ndarray, longest_side: int = LONGEST_SID
     return Image.fromarray(_outlined(image, mask != 0, OUTLINE, max(1, max(mask.shape) // 250)))
 
 
+def cutout(image: np.ndarray, mask: np.ndarray) -> Image.Image:
+    """RGBA. The colours outside the mask are erased too, as anyone could make them visible again."""
+    return Image.fromarray(np.dstack([image, np.full(mask.shape, 255, np.uint8)]) * mask[..., None])
+
+
 def thumbnail(
     image: np.ndarray, mask: np.ndarray, ignored: np.ndarray | None, *, is_truth: bool = False
 ) -> Image.Image:

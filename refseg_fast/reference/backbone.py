@@ -1,6 +1,6 @@
 """The image encoder of both papers."""
 
-from typing import Self
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -27,11 +27,35 @@ class TinyNetwork(nn.Module):
         return levels
 
 
+class AlignedEncoder(nn.Module):
+    """Not in the papers: SigLIP's embeddings of each patch, `[I,D,L,h,w]`, and of the image."""
+
+    network: Any
+    colour_mean: Tensor
+    colour_std: Tensor
+    side: int
+
+    def train(self, mode: bool = True) -> Self:
+        return super().train(False)
+
+    def forward(self, images: Tensor) -> list[Tensor]:
+        images = F.interpolate(images.to(self.colour_mean), self.side, mode="bilinear", antialias=True)
+        layers, head = self.network((images - self.colour_mean) / self.colour_std), self.network.model.head
+        tokens = torch.stack(layers, 1).movedim(2, -1)
+        # Attention over one patch gives that patch's value.
+        weight, bias = head.attention.in_proj_weight.chunk(3)[2], head.attention.in_proj_bias.chunk(3)[2]
+        attended = head.attention.out_proj(F.linear(tokens, weight, bias))
+        patches = attended + head.mlp(head.layernorm(attended))
+        whole = head(layers[-1].flatten(2).mT)
+        return [F.normalize(patches.movedim(-1, 1), dim=1), F.normalize(whole, dim=1)]
+
+
 class Backbone(nn.Module):
     mean: Tensor
     std: Tensor
     network: nn.Module
     dropout: nn.Dropout2d
+    aligned: AlignedEncoder | None
     levels: int
     frozen: bool
     is_bgr: bool
@@ -52,3 +76,7 @@ class Backbone(nn.Module):
             images = F.interpolate(images, self.side, mode="bilinear", antialias=self.side < images.shape[-1])
         levels = [self.dropout(level) for level in self.network(images)[-self.levels :]]
         return levels if image_index is None else [level[image_index] for level in levels]
+
+    def embeddings(self, images: Tensor, image_index: Tensor | None = None) -> list[Tensor]:
+        found = [] if self.aligned is None else self.aligned(images)
+        return found if image_index is None else [each[image_index] for each in found]

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from refseg_fast.reference import backbone, lscm, lscm_ablations, text, vlt
+from refseg_fast.reference import additions, backbone, lscm, lscm_ablations, text, vlt
 
 _Module = TypeVar("_Module", bound=nn.Module)
 _ReadSettings = Callable[[Any], dict[str, Any]]
@@ -25,17 +25,29 @@ def _vlt_settings(model: Any) -> dict[str, Any]:
         "max_words": config.text.max_words,
         "positions": vlt.sine_positions(grid, layers.channels),
         **_attributes("attention", "queries", "balance", "maps")(layers),
+        "additions": model.additions,
     }
 
 
 def _lscm_settings(model: Any) -> dict[str, Any]:
     size = model.config.image_size
     coordinates = lscm.coordinates(size // model.config.head.stride)
-    return {"image_size": size, "coordinates": coordinates, "length": model.levels[0].length}
+    return {
+        "image_size": size,
+        "coordinates": coordinates,
+        "length": model.levels[0].length,
+        "additions": model.additions,
+    }
+
+
+def _additions_settings(module: Any) -> dict[str, Any]:
+    return _attributes("grid", "presence")(module) | {"distances": additions.cell_distances(2 * module.grid)}
 
 
 def _pretrained_text_settings(encoder: Any) -> dict[str, Any]:
-    read = _attributes("frozen", "closing_tokens", "length", "sees_padding", "has_own_pooling")
+    read = _attributes(
+        "frozen", "closing_tokens", "length", "sees_padding", "has_own_pooling", "is_recurrent"
+    )
     return read(encoder) | {"opening": encoder.before.tolist(), "closing": encoder.after.tolist()}
 
 
@@ -43,7 +55,14 @@ def _pretrained_text_settings(encoder: Any) -> dict[str, Any]:
 _FORMS: dict[str, tuple[type[nn.Module], _ReadSettings]] = {
     "ConvBlock": (backbone.ConvBlock, _attributes()),
     "TinyNetwork": (backbone.TinyNetwork, _attributes()),
-    "Backbone": (backbone.Backbone, _attributes("levels", "frozen", "is_bgr", "side")),
+    "Backbone": (backbone.Backbone, _attributes("levels", "frozen", "is_bgr", "side", "aligned")),
+    "AlignedEncoder": (
+        backbone.AlignedEncoder,
+        lambda e: {"side": e.side, "colour_mean": e.mean, "colour_std": e.std},
+    ),
+    "Additions": (additions.Additions, _additions_settings),
+    "Grouping": (additions.Grouping, _attributes()),
+    "Refiner": (additions.Refiner, _attributes()),
     "GRUEncoder": (text.GRUEncoder, _attributes()),
     "LSTMEncoder": (text.LSTMEncoder, _attributes()),
     "PretrainedTextEncoder": (text.PretrainedTextEncoder, _pretrained_text_settings),

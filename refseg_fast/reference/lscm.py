@@ -155,7 +155,14 @@ class Level(nn.Module):
     outputs_multimodal: bool
 
     def forward(
-        self, level: Tensor, cells: Tensor, words: Tensor, sentence: Tensor, parents: Tensor, mask: Tensor
+        self,
+        level: Tensor,
+        cells: Tensor,
+        words: Tensor,
+        sentence: Tensor,
+        parents: Tensor,
+        mask: Tensor,
+        hints: Tensor | None = None,
     ) -> Tensor:
         vision = self.vision(level)
         if vision.shape[2:] != cells.shape[:2]:
@@ -164,6 +171,8 @@ class Level(nn.Module):
         cells = cells.to(vision)  # P
         located = torch.cat([vision, cells.expand(vision.shape[0], -1, -1, -1)], -1)
         multimodal = self.fusion(channels_first(located), sentence)  # M
+        if hints is not None:
+            multimodal = multimodal + hints.mT.unflatten(2, multimodal.shape[2:])
 
         # The 1×1 convolution of [Z̃; V; L; P] is a sum with one layer per part. Z̃'s is the context's `output`.
         output = self.from_features(channels_last(multimodal) if self.outputs_multimodal else vision)
@@ -183,6 +192,7 @@ class LSCM(nn.Module):
     level_fusion: nn.Module
     head: nn.Conv2d
     level_heads: nn.ModuleList
+    additions: nn.Module | None
     coordinates: Tensor
     image_size: int
     length: float
@@ -197,17 +207,25 @@ class LSCM(nn.Module):
     ) -> Tensor:
         """Without `image_index`, images and expressions pair up."""
         word_mask = tokens != 0
-        words, sentence = self.text(tokens, word_mask)
-        words, sentence = (F.normalize(x, dim=-1, eps=1e-6) * self.length for x in (words, sentence))  # Q, L
-        outputs = [
-            level(features, self.coordinates, words, sentence, parents, word_mask)
-            for level, features in zip(self.levels, self.backbone(images, image_index), strict=True)
-        ]
-        if len(outputs) == 1:
-            logits = self.head(outputs[0])
-        else:
+        words, sentence, *phrase = self.text(tokens, word_mask)
+        text = [F.normalize(x, dim=-1, eps=1e-6) * self.length for x in (words, sentence)]  # Q, L
+        levels = self.backbone(images, image_index)
+
+        def head(hints: Tensor | None) -> Tensor:
+            outputs = [
+                level(features, self.coordinates, *text, parents, word_mask, hints)
+                for level, features in zip(self.levels, levels, strict=True)
+            ]
+            if len(outputs) == 1:
+                return self.head(outputs[0])
             logits = self.head(self.level_fusion(outputs))
-            if self.training:
-                per_level = [head(output) for head, output in zip(self.level_heads, outputs, strict=True)]
-                logits = torch.cat([logits, *per_level], 1)
-        return resize_logits(logits, self.image_size // stride)
+            if not self.training:
+                return logits
+            return torch.cat([logits, *(f(y) for f, y in zip(self.level_heads, outputs, strict=True))], 1)
+
+        if self.additions is None:
+            return resize_logits(head(None), self.image_size // stride)
+        embeddings = self.backbone.embeddings(images, image_index)
+        return resize_logits(
+            self.additions(head, levels, embeddings, sentence, *phrase), self.image_size // stride
+        )

@@ -1,6 +1,7 @@
 """The papers' text encoders: from tokens `[E,T]` to words `[E,T,C]` and sentences `[E,C]`."""
 
-from typing import Self
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -20,15 +21,21 @@ class GRUEncoder(nn.Module):
     leftward: nn.GRU
 
     def forward(self, tokens: Tensor, word_mask: Tensor) -> tuple[Tensor, Tensor]:
-        sentences = torch.arange(tokens.shape[0], device=tokens.device)
-        last = word_mask.sum(1) - 1
-        # Reverses the real words and leaves the padding behind them. It is its own inverse.
-        backwards = (last[:, None] - torch.arange(tokens.shape[1], device=tokens.device)) % tokens.shape[1]
-        with _full_precision(tokens):
-            vectors = self.embedding(tokens)
-            rightward, _ = self.rightward(vectors)
-            leftward, _ = self.leftward(vectors[sentences[:, None], backwards])
-        return rightward + leftward[sentences[:, None], backwards], (rightward + leftward)[sentences, last]
+        return both_directions(self, self.embedding, tokens, word_mask)
+
+
+def both_directions(
+    grus: Any, embed: Callable[[Tensor], Tensor], tokens: Tensor, word_mask: Tensor
+) -> tuple[Tensor, Tensor]:
+    sentences = torch.arange(tokens.shape[0], device=tokens.device)
+    last = word_mask.sum(1) - 1
+    # Reverses the real words and leaves the padding behind them. It is its own inverse.
+    backwards = (last[:, None] - torch.arange(tokens.shape[1], device=tokens.device)) % tokens.shape[1]
+    with _full_precision(tokens):
+        vectors = embed(tokens)
+        rightward, _ = grus.rightward(vectors)
+        leftward, _ = grus.leftward(vectors[sentences[:, None], backwards])
+    return rightward + leftward[sentences[:, None], backwards], (rightward + leftward)[sentences, last]
 
 
 class LSTMEncoder(nn.Module):
@@ -46,7 +53,9 @@ class LSTMEncoder(nn.Module):
 class PretrainedTextEncoder(nn.Module):
     """Not in the papers: a pretrained model on one sentence at a time, then a layer to the model's width."""
 
-    network: nn.Module
+    network: Any
+    pieces: nn.Linear
+    is_recurrent: bool
     words: nn.Linear
     sentence: nn.Linear
     frozen: bool
@@ -64,7 +73,17 @@ class PretrainedTextEncoder(nn.Module):
             self.network.eval()
         return self
 
-    def forward(self, tokens: Tensor, word_mask: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(self, tokens: Tensor, word_mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Its third result is the pretrained model's own vector of each sentence."""
+        states, vectors = self.states(tokens, word_mask)
+        words = self.words(F.layer_norm(states, states.shape[-1:]))
+        sentences = self.sentence(F.layer_norm(vectors, vectors.shape[-1:]))
+        if self.is_recurrent:
+            added = both_directions(self, self.embed, tokens, word_mask)
+            words, sentences = words + added[0], sentences + added[1]
+        return words, sentences, vectors
+
+    def states(self, tokens: Tensor, word_mask: Tensor) -> tuple[Tensor, Tensor]:
         words, sentences = [], []
         for row, real in zip(tokens, word_mask, strict=True):
             pieces, start = (row[real] - 1).tolist(), len(self.opening)
@@ -73,7 +92,8 @@ class PretrainedTextEncoder(nn.Module):
             states = result.last_hidden_state[0]
             words.append(F.pad(states[start : start + len(pieces)], (0, 0, 0, len(row) - len(pieces))))
             sentences.append(result.pooler_output[0] if self.has_own_pooling else states.mean(0))
-        normed = [
-            F.layer_norm(rows, rows.shape[-1:]) for rows in (torch.stack(words), torch.stack(sentences))
-        ]
-        return self.words(normed[0]), self.sentence(normed[1])
+        return torch.stack(words), torch.stack(sentences)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        vectors = self.network.get_input_embeddings()((tokens - 1).clamp(min=0))
+        return self.pieces(F.layer_norm(vectors, vectors.shape[-1:]))

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from refseg_fast.reference.backbone import Backbone, ConvBlock
-from refseg_fast.reference.logits import resize_logits
+from refseg_fast.reference.logits import resize_logits, to_grid
 from refseg_fast.reference.text import GRUEncoder
 
 
@@ -125,6 +125,7 @@ class VLT(nn.Module):
     response_maps: nn.Linear
     convolutions: nn.Sequential
     mask_decoder: MaskDecoder
+    additions: nn.Module | None
     positions: Tensor
     image_size: int
     grid: int
@@ -144,23 +145,29 @@ class VLT(nn.Module):
     ) -> Tensor:
         """Without `image_index`, images and expressions pair up."""
         word_mask = tokens != 0
-        words, state = self.text(tokens, word_mask)  # F_t
-        pairs = zip(self.laterals, self.backbone(images, image_index), strict=True)
-        shallowest, *deeper = (self.to_grid(lateral(level)) for lateral, level in pairs)
+        words, state, *phrase = self.text(tokens, word_mask)  # F_t
+        levels = self.backbone(images, image_index)
+        shallowest, *deeper = (
+            to_grid(f(level), self.grid) for f, level in zip(self.laterals, levels, strict=True)
+        )
         vision = sum(deeper, shallowest)  # F_vr
-        pixels = (vision.flatten(2).mT + self.positions.to(vision)) * state[:, None]  # F_v
-        if self.attention:
-            maps = self.attend(vision, pixels, words, word_mask).unflatten(2, (self.grid, self.grid))
-        else:  # Table 1
-            maps = self.convolutions(pixels.unflatten(1, (self.grid, self.grid)).permute(0, 3, 1, 2))
-        return resize_logits(self.mask_decoder(maps), self.image_size // stride)
 
-    def to_grid(self, level: Tensor) -> Tensor:
-        if level.shape[-1] > self.grid:
-            return F.adaptive_avg_pool2d(level, self.grid)
-        if level.shape[-1] < self.grid:
-            return F.interpolate(level, self.grid, mode="bilinear")
-        return level
+        def head(hints: Tensor | None) -> Tensor:
+            pixels = (vision.flatten(2).mT + self.positions.to(vision)) * state[:, None]  # F_v
+            if hints is not None:
+                pixels = pixels + hints
+            if self.attention:
+                maps = self.attend(vision, pixels, words, word_mask).unflatten(2, (self.grid, self.grid))
+            else:  # Table 1
+                maps = self.convolutions(pixels.unflatten(1, (self.grid, self.grid)).permute(0, 3, 1, 2))
+            return self.mask_decoder(maps)
+
+        if self.additions is None:
+            return resize_logits(head(None), self.image_size // stride)
+        embeddings = self.backbone.embeddings(images, image_index)
+        return resize_logits(
+            self.additions(head, levels, embeddings, state, *phrase), self.image_size // stride
+        )
 
     def attend(self, vision: Tensor, pixels: Tensor, words: Tensor, word_mask: Tensor) -> Tensor:
         """One flat map per query, `[E,N_q,H·W]`."""

@@ -15,7 +15,7 @@ from refseg_fast.scoring.samples import Sample, Samples
 from refseg_fast.scoring.scorer import score
 from refseg_fast.scoring.scores import METRICS, Scores, columns_of, fraction, remarks
 from refseg_fast.scoring.selection import checked_samples
-from refseg_fast.settings import user_path
+from refseg_fast.settings import new_file
 from refseg_fast.terminal import is_first_process
 
 CASES = 12
@@ -45,13 +45,6 @@ def compare(
     if is_first_process() or not options.get("across_processes"):
         write_page(path, [section(chosen, runs)])
     return {run.name: run.scores for run in runs}
-
-
-def new_file(written: str | Path, name: str) -> Path:
-    path = user_path(written, name)
-    if path.exists() or not path.parent.is_dir():
-        raise InputError(f"{name} must be a new file in a folder that exists, and {path} is not")
-    return path
 
 
 def page_path(written: str | Path, shuffle_sentences: bool) -> Path:

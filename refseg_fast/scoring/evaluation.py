@@ -17,6 +17,7 @@ from refseg_fast.checkpoints import Checkpoint
 from refseg_fast.data.batches import ScoringBatch, ScoringBatches, loading, unrelated_expressions
 from refseg_fast.data.records import Expression, Scene, Split
 from refseg_fast.data.sampling import scoring_plan
+from refseg_fast.inference.edges import Edges
 from refseg_fast.inference.logits import DEFAULT_BATCH_SIZE, coarse_logits
 from refseg_fast.inference.protocols import protocol_masks
 from refseg_fast.scoring.predictors import Predictor, masks_of, without_phrase_warnings
@@ -29,21 +30,26 @@ CRF_THREADS = min(8, os.cpu_count() or 1)
 _Item = TypeVar("_Item")
 
 
-def predicted_masks(batch: ScoringBatch, coarse: Tensor, protocol: str = "standard") -> Iterator[Tensor]:
+def predicted_masks(
+    batch: ScoringBatch, coarse: Tensor, protocol: str = "standard", follow_edges: bool = False
+) -> Iterator[Tensor]:
     """From a batch's logits to each of its samples' masks, one at a time."""
     first = 0
     for number, count in enumerate(batch.expressions.image_index.bincount().tolist()):
         # Only the CRF looks at pixels, so other batches may hold features in their place.
         image = batch.images[number] if protocol == "lscm" else torch.empty(0)
-        yield from protocol_masks(
-            protocol, coarse[first : first + count], batch.samples[first].placement, image
-        )
+        scene, _, placement = batch.samples[first]
+        edges = Edges(scene.image()) if follow_edges and protocol == "standard" else None
+        yield from protocol_masks(protocol, coarse[first : first + count], placement, image, edges)
         first += count
 
 
-def score_batch(batch: ScoringBatch, coarse: Tensor, protocol: str = "standard") -> list[Result]:
+def score_batch(
+    batch: ScoringBatch, coarse: Tensor, protocol: str = "standard", follow_edges: bool = False
+) -> list[Result]:
     return _compared(
-        [(s.scene, s.expression) for s in batch.samples], predicted_masks(batch, coarse, protocol)
+        [(s.scene, s.expression) for s in batch.samples],
+        predicted_masks(batch, coarse, protocol, follow_edges),
     )
 
 
@@ -108,7 +114,7 @@ def score_model(
         if protocol == "lscm" and model.device.type == "cuda":
             scored = _score_beside(predictions, protocol)
         else:
-            scored = (score_batch(batch, coarse, protocol) for batch, coarse in predictions)
+            scored = (score_batch(*pair, protocol, checkpoint.follows_edges) for pair in predictions)
         for batch_results in scored:
             results += batch_results
             advance()

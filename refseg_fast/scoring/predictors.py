@@ -16,6 +16,7 @@ from refseg_fast.data.images import Placement, place, square_image
 from refseg_fast.data.mask_files import read_mask_file
 from refseg_fast.data.records import Expression, Scene, Split
 from refseg_fast.errors import InputError
+from refseg_fast.inference.prediction import Prediction
 from refseg_fast.inference.protocols import VLT_THRESHOLD, protocol_masks
 from refseg_fast.inference.segmenter import PhraseWarning
 
@@ -77,8 +78,10 @@ def masks_of(
     image = scene.image()
     # The copy is for a function that changes its input.
     answer = function_of(predict)(image.copy(), [e.text for e in expressions])
-    if hasattr(answer, "coarse") and hasattr(answer, "placement"):
-        return _from_logits(torch.as_tensor(answer.coarse), answer.placement, image, protocol)
+    if isinstance(answer, Prediction):
+        if protocol == "standard":
+            return (torch.from_numpy(answer.mask(index)) for index in range(len(answer.phrases)))
+        return _from_logits(answer.coarse, answer.placement, image, protocol)
     planes = _planes(answer, scene.name, (len(expressions), *image.shape[:2]))
     return (_as_mask(plane, scene.name, image, protocol) for plane in planes)
 

@@ -20,7 +20,7 @@ from refseg_fast.files import write_atomically
 from refseg_fast.inference.segmenter import load
 from refseg_fast.models.registry import MODELS, ModelChoice
 from refseg_fast.pictures.page import write_page
-from refseg_fast.scoring.comparison import Run, new_file, page_path, section
+from refseg_fast.scoring.comparison import Run, page_path, section
 from refseg_fast.scoring.predictors import Exported, MaskFolder, Predictor
 from refseg_fast.scoring.samples import Samples, open_dataset
 from refseg_fast.scoring.scorer import ScoringConfig, check_predictor, checked_columns, score
@@ -32,7 +32,7 @@ from refseg_fast.scoring.training_data import (
     run_settings,
     with_training_data,
 )
-from refseg_fast.settings import Settings, from_settings, take_settings, user_path
+from refseg_fast.settings import Settings, from_settings, new_file, take_settings, user_path
 from refseg_fast.terminal import is_first_process, say
 from refseg_fast.text import parsers
 

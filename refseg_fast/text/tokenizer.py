@@ -1,6 +1,6 @@
 """The one way from text to a model's input. A checkpoint stores its tokenizer."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from refseg_fast.errors import InputError
-from refseg_fast.text.parsers import Sentence, clean_text, parse
+from refseg_fast.text.parsers import TOKENS, Sentence, clean_text, parse, parse_by_rules
 from refseg_fast.text.piece_vocabulary import PieceVocabulary
 from refseg_fast.text.vocabulary import Vocabulary, WordVocabulary
 
@@ -85,7 +85,12 @@ class Tokenizer:
         cleaned = [clean_text(text) for text in texts]
         if "" in cleaned:
             raise InputError(f"phrase {cleaned.index('') + 1} is blank: say what to segment")
-        return [self._phrase(*pair) for pair in zip(texts, parse(self.parser, cleaned), strict=True)]
+        if self.has_pieces and self.parser == TOKENS:
+            # Pieces are cut from the text itself. Words serve only the notes, and spaCy is slow to load.
+            sentences: Iterable[Sentence] = (parse_by_rules(text)._replace(parents=[]) for text in cleaned)
+        else:
+            sentences = parse(self.parser, cleaned)
+        return [self._phrase(*pair) for pair in zip(texts, sentences, strict=True)]
 
     def _phrase(self, text: str, sentence: Sentence) -> Phrase:
         # A word that is read only in part counts as cut.

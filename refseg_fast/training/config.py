@@ -39,13 +39,14 @@ class RunConfig:
     """The run.
 
     Attributes:
-        preset: The source of every default: tiny, small or paper. It is tiny without --data, else small.
+        preset: The source of every default: tiny, small, base or paper. It is tiny without --data, and
+            base with it. A model of your own, and --init from another preset, get small.
         out: The run folder. By default a new one under runs/.
         epochs: The schedule's length, in place of the recipe's.
         max_steps: Stops at this step. A run stopped early can be resumed with a larger number.
         seed: For the first weights, the order of the data, augmentation and dropout.
         resume: Continues the run in --out, or the latest one under runs/.
-        init: A checkpoint to fine-tune. It sets the model, and its score is the one to beat.
+        init: A checkpoint to fine-tune, or starter. It sets the model, and its score is the one to beat.
         train_split: The split to learn from.
         val_split: The split that picks the best weights.
         device: auto, cpu, cuda or cuda:N.

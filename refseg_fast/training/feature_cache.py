@@ -16,8 +16,8 @@ from refseg_fast.data.records import Split
 from refseg_fast.data.views import Frame, View, as_batch
 from refseg_fast.encoders import Backbone, FeaturePyramid
 from refseg_fast.encoders.fixed import is_fixed
-from refseg_fast.inference.logits import DEFAULT_BATCH_SIZE, coarse_logits
-from refseg_fast.models import Expressions, SegmentationModel
+from refseg_fast.inference.logits import coarse_logits, image_features, logits_from
+from refseg_fast.models import SegmentationModel
 from refseg_fast.nn.layers import is_plain
 from refseg_fast.terminal import say
 from refseg_fast.training.config import TrainConfig
@@ -74,19 +74,14 @@ class FeatureCache:
                     level[row] = features
                 if name := missing[row].name:
                     store.write(name, rows[row])
-        return FeaturePyramid(tuple(level.movedim(-1, 1) for level in levels))
+        return self.model.backbone.pyramid([level.movedim(-1, 1) for level in levels])
 
-    @torch.no_grad()
     def coarse_logits(self, batch: ScoringBatch) -> Tensor:
         """As `inference.logits.coarse_logits`, for a model in eval mode."""
         model, images = self.model, self(batch.frames)
         if not isinstance(images, FeaturePyramid):
             return coarse_logits(model, images, batch.expressions)
-        features = model.image_stage(FeaturePyramid(tuple(level.to(self.device) for level in images.levels)))
-        pieces = (tensor.to(self.device).split(DEFAULT_BATCH_SIZE) for tensor in batch.expressions)
-        parts = map(Expressions._make, zip(*pieces, strict=True))
-        masks = [model.expression_stage(features, model.text(part.tokens), part).mask for part in parts]
-        return torch.cat(masks)[:, 0].float()
+        return logits_from(model, image_features(model, images), batch.expressions)
 
     def _in_batches(self, rows: list[int]) -> list[list[int]]:
         """On a CPU, an image's numbers must not depend on which others were missing with it."""
@@ -103,7 +98,7 @@ class FeatureCache:
         was_training = dropout.training
         dropout.eval()
         with devices.autocast(self.device, self.precision):
-            levels = self.model.backbone(as_batch(squares).to(self.device)).levels
+            levels = self.model.backbone(as_batch(squares).to(self.device)).tensors()
         dropout.train(was_training)
         return list(zip(*(level.movedim(1, -1) for level in levels), strict=True))
 
@@ -172,7 +167,7 @@ def _is_fixed(model: SegmentationModel, weights: list[Tensor]) -> bool:
     backbone = model.backbone
     if has_hooks(model) or not is_plain(backbone, Backbone) or not is_plain(backbone.dropout, nn.Dropout2d):
         return False
-    return is_fixed(backbone.network)
+    return is_fixed(backbone.network) and (backbone.aligned is None or is_fixed(backbone.aligned))
 
 
 def _weights(model: SegmentationModel) -> list[Tensor]:

@@ -7,20 +7,34 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from refseg_fast.encoders.origins import learned_parameters
+from refseg_fast.training.muon import Muon, matrices
 from refseg_fast.training.recipe import Recipe
 
+PRESENCE_WEIGHT = 0.3
 
-def summed_loss(logits: Tensor, masks: Tensor, recipe: Recipe, ignored: Tensor | None = None) -> Tensor:
+
+def summed_loss(
+    logits: Tensor, masks: Tensor, recipe: Recipe, ignored: Tensor | None = None, presence: bool = False
+) -> Tensor:
     """The sum over expressions, from logits `[E,K,s,s]` and a `TrainingBatch`'s masks and ignored pixels.
 
-    Ignoring some pixels leaves the weight of the others as it is.
+    Ignoring some pixels leaves the weight of the others as it is. With `presence`, the last map is
+    that logit.
     """
 
     def shares(squares: Tensor) -> Tensor:
         fine = squares[:, None].to(logits.dtype)
-        return (F.avg_pool2d(fine, recipe.loss_stride) if recipe.loss_stride > 1 else fine) / 255
+        return (F.avg_pool2d(fine, recipe.loss_stride) if fine.shape[2] > logits.shape[2] else fine) / 255
 
     targets = shares(masks)
+    dice: Tensor | float = recipe.dice
+    presence_loss: Tensor | float = 0
+    if presence:
+        logits, last = logits[:, :-1], logits[:, -1:, 0, 0]
+        is_there = (targets.amax((2, 3)) > 0).to(logits.dtype)
+        presence_loss = PRESENCE_WEIGHT * F.binary_cross_entropy_with_logits(last, is_there, reduction="sum")
+        # Dice would teach the mask to stay empty when in doubt, which is that head's to decide.
+        dice = recipe.dice * is_there
     counted = None if ignored is None else shares(255 - ignored)
     # A pixel that is partly ignored is judged by the rest of it.
     labels = targets if counted is None else (targets / counted.clamp(min=1e-4)).clamp(max=1)
@@ -33,10 +47,10 @@ def summed_loss(logits: Tensor, masks: Tensor, recipe: Recipe, ignored: Tensor |
         overlap = (probabilities * targets).sum((2, 3))
         predicted = (probabilities if counted is None else probabilities * counted).sum((2, 3))
         # With no target, the smoothing of one pixel rewards a wholly empty answer, as the scores do.
-        losses = losses + recipe.dice * (1 - (2 * overlap + 1) / (predicted + area + 1))
+        losses = losses + dice * (1 - (2 * overlap + 1) / (predicted + area + 1))
     mask, auxiliary = losses[:, 0], losses[:, 1:]
     mask_weight = 1 - auxiliary.shape[1] * recipe.level_weight
-    return mask_weight * mask.sum() + recipe.level_weight * auxiliary.sum()
+    return mask_weight * mask.sum() + recipe.level_weight * auxiliary.sum() + presence_loss
 
 
 def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
@@ -57,5 +71,7 @@ def build_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     # At the rate of a new head, a transformer forgets what it knew within a few steps.
     if fine_tuned := [p for p in trained if id(p) in pretrained]:
         groups += groups_of(fine_tuned, recipe.encoder_rate)
+    if recipe.optimizer == "muon":
+        return Muon(groups, recipe.learning_rate, [p for p in matrices(model) if id(p) not in pretrained])
     optimizer = torch.optim.Adam if recipe.optimizer == "adam" else torch.optim.AdamW
     return optimizer(groups, recipe.learning_rate, fused=True)

@@ -17,7 +17,8 @@ class Recipe:
         one_per_object: An epoch draws one expression of each object, not all of them.
         epochs: The schedule's length, unless min_steps is longer.
         min_steps: The schedule's least length.
-        optimizer: With adam, weight decay is an L2 term of the loss. With adamw it is decoupled.
+        optimizer: With adam, weight decay is an L2 term of the loss. With adamw it is decoupled. muon is
+            adamw with orthogonal updates for the head's matrices, and learns more in few steps.
         learning_rate: At its peak.
         encoder_rate: The share of the learning rate at which a pretrained transformer, or any encoder from
             the hub or a folder, is fine-tuned.
@@ -40,7 +41,7 @@ class Recipe:
     one_per_object: bool = False
     epochs: int = 0
     min_steps: int = 0
-    optimizer: Literal["adam", "adamw"] = "adamw"
+    optimizer: Literal["adam", "adamw", "muon"] = "adamw"
     learning_rate: float = 1e-3
     encoder_rate: float = 0.01
     schedule: Literal["cosine", "tenths", "polynomial"] = "cosine"

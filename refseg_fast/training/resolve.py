@@ -1,18 +1,22 @@
 """A whole config: the user's settings, over a checkpoint's or a run's, over a preset's."""
 
 import os
+from dataclasses import asdict
 
 from refseg_fast.checkpoints import (
     ENCODER_SETTINGS,
     FILE_SETTINGS,
+    read_description,
     read_model_config,
     read_state,
     without_local_paths,
 )
 from refseg_fast.data.datasets import absolute_paths, default_dataset
+from refseg_fast.encoders.aligned import has_image_tower
 from refseg_fast.encoders.sources import name_on_this_machine, names_a_source
 from refseg_fast.errors import InputError
 from refseg_fast.models import SegmentationModel
+from refseg_fast.models.additions.config import AdditionsConfig
 from refseg_fast.models.registry import MODELS, ModelChoice, find_model, model_name
 from refseg_fast.settings import Settings, flattened, from_settings, merged, user_path
 from refseg_fast.training.config import FREE_ON_RESUME, RunConfig, TrainConfig
@@ -43,19 +47,40 @@ def resolve_config(*layers: Settings) -> TrainConfig:
     else:
         architecture, model = find_model(DEFAULT_MODEL if choice is None else choice), {}
     asked = _asked_of(architecture, layers)
-    preset = str(asked.pop("preset", "small" if asked.get("data") else "tiny"))
-    dataset = asked.get("dataset") or default_dataset(asked.get("data"))
+    preset = str(asked.pop("preset", _default_preset(architecture, asked, run.init)))
+    dataset = asked.get("dataset") or (default_dataset(asked["data"]) if asked.get("data") else "shapes")
     defaults = merged(architecture.preset(preset, dataset), model)
     defaults |= {"model": model_name(architecture), "preset": preset}
-    # The tiny preset's random, trained backbone is its own, and says nothing of a pretrained one.
-    if not run.init and names_a_source(str(dict(flattened(asked)).get("backbone.name"))):
-        defaults = merged(defaults, {"backbone": {"weights": "pretrained", "frozen": True}})
+    if not run.init:
+        defaults = _for_other_encoders(defaults, dict(flattened(asked)))
     # A preset's last step belongs to its own schedule.
     if asked.get("epochs") or "recipe.min_steps" in dict(flattened(asked)):
         defaults["max_steps"] = None
     config = TrainConfig.from_settings(architecture, merged(defaults, asked))
     _refuse_unused(config, TrainConfig.from_settings(architecture, defaults), layers)
     return config
+
+
+def _default_preset(architecture: type[SegmentationModel], asked: Settings, init: str | None) -> str:
+    if not asked.get("data"):
+        return "tiny"
+    is_from_another = init and read_description(init)["training"].get("preset") != "base"
+    return "small" if is_from_another or "base" not in architecture.presets else "base"
+
+
+def _for_other_encoders(defaults: Settings, asked: Settings) -> Settings:
+    """Some of a preset's settings belong to its own encoders, and say nothing of those that a user names."""
+    own, changes = dict(flattened(defaults)), list[Settings]()
+    if (backbone := asked.get("backbone.name")) not in (None, own.get("backbone.name")):
+        changes.append({"backbone": {"layers": None, "image_size": None}})
+    if names_a_source(str(backbone)):
+        changes.append({"backbone": {"weights": "pretrained", "frozen": True}})
+    if (text := asked.get("text.encoder", own.get("text.encoder"))) != own.get("text.encoder"):
+        if not names_a_source(str(text)):
+            changes.append({"text": {"recurrent": False}})
+        if own.get("additions.similarity"):
+            changes.append({"additions": {"similarity": has_image_tower(str(text))}})
+    return merged(defaults, *changes)
 
 
 def _name(choice: ModelChoice | None) -> str | None:
@@ -70,12 +95,14 @@ def _is_a_run_s(layer: Settings) -> bool:
 def _asked_of(architecture: type[SegmentationModel], layers: tuple[Settings, ...]) -> Settings:
     """The layers as one, less the model's name, empty sections, and a run's sections for other models."""
     others = {other.section for other in MODELS.values()} - {architecture.section}
-    may_be_empty = {"preset", "backbone", "text", "recipe", architecture.section, *others}
+    may_be_empty = {"preset", "backbone", "text", "additions", "recipe", architecture.section, *others}
     asked: Settings = {}
     for layer in layers:
         left_out = {"model", *(key for key in may_be_empty if layer.get(key) in (None, {}))}
         if _is_a_run_s(layer):
             left_out |= others
+            # Such a file from 0.1.0 describes a model without additions, whatever the preset has today.
+            asked = merged(asked, {"additions": asdict(AdditionsConfig())})
         asked = merged(asked, {key: value for key, value in layer.items() if key not in left_out})
     if data := asked.get("data"):
         asked["data"] = absolute_paths(data)

@@ -43,4 +43,5 @@ def _answer(checkpoint: Checkpoint, split: Split, image: int) -> tuple[np.ndarra
     batches = ScoringBatches(split, checkpoint.tokenizer, checkpoint.model.config.image_size)
     batch = batches[MicroBatch([Group(image, [0])])]
     coarse = coarse_logits(checkpoint.model, batch.images, batch.expressions)
-    return next(predicted_masks(batch, coarse)).cpu().numpy(), score_batch(batch, coarse)[0].iou
+    answer = (batch, coarse, "standard", checkpoint.follows_edges)
+    return next(predicted_masks(*answer)).cpu().numpy(), score_batch(*answer)[0].iou

@@ -96,6 +96,7 @@ def starting_point(config: TrainConfig, split: Split, parser: str) -> Checkpoint
         "dataset": split.dataset,
         "partition": split.partition,
         "seed": config.run.seed,
+        "absent_phrases": split.has_absent_phrases,
     }
     if isinstance(split, Mixture):
         training["sources"] = [{"dataset": p.dataset, "fingerprint": p.fingerprint} for p in split.parts]

@@ -28,7 +28,7 @@ class TrainingStep:
         passes: int,
         features: FeatureCache | None = None,
     ) -> None:
-        self.features = features
+        self.features, self.presence = features, config.model.additions.presence
         self.recipe, self.seed, self.passes = config.recipe, config.run.seed, passes
         self.accelerator, self.device, self.compiled = accelerator, accelerator.device, config.run.compile
         self.model, self.optimizer = accelerator.prepare(model, optimizer)
@@ -65,7 +65,7 @@ class TrainingStep:
         # A graph takes tensors alone, and is chosen by their shapes.
         ignored = batch.masks[:0] if batch.ignored is None else batch.ignored
         images = self.features(batch.frames) if self.features else batch.images
-        levels = images.levels if isinstance(images, FeaturePyramid) else (images,)
+        levels = images.tensors() if isinstance(images, FeaturePyramid) else (images,)
         return batch.masks, ignored, *batch.expressions, *levels
 
     def _optimize(self, weights: Tensor, *tensors: Tensor) -> Tensor:
@@ -76,10 +76,15 @@ class TrainingStep:
             masks, ignored, tokens, parents, image_index, *levels = (
                 t.to(self.device, non_blocking=True) for t in tensors[number * each :][:each]
             )
-            images = FeaturePyramid(tuple(levels)) if levels[0].is_floating_point() else levels[0]
+            images: Tensor | FeaturePyramid = levels[0]
+            if self.features and levels[0].is_floating_point():
+                images = self.features.model.backbone.pyramid(levels)
             with accelerator.no_sync(self.model) if number + 1 < self.passes else contextlib.nullcontext():
                 logits = self.model(images, tokens, parents, image_index, recipe.loss_stride)
-                loss = summed_loss(logits, masks, recipe, ignored if len(ignored) else None) * weight
+                loss = (
+                    summed_loss(logits, masks, recipe, ignored if len(ignored) else None, self.presence)
+                    * weight
+                )
                 accelerator.backward(loss)
             total += loss.detach()
         if recipe.clip_norm:

@@ -90,6 +90,7 @@ class Trainer:
             self.take_step.needs_full_width,
             config.recipe.views,
             cached=self.features.views if self.features else None,
+            mask_stride=config.recipe.loss_stride,
         )
         with (
             _catching_stop_signals() as signals,

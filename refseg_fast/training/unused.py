@@ -1,11 +1,17 @@
 """The settings that would do nothing, given the others."""
 
+from refseg_fast.models.registry import MODELS
 from refseg_fast.training.config import TrainConfig
 
 
 def unused_settings(config: TrainConfig) -> dict[str, str]:
     """By key, the end of the sentence "It does nothing …". A model's settings list theirs as `unused`."""
     unused = dict(getattr(config.model.head, "unused", {}))
+    if config.model.additions.refine:
+        unused.pop("recipe.level_weight", None)
+    if not issubclass(config.model.architecture, tuple(MODELS.values())):
+        for name in ("similarity", "refine", "presence"):
+            unused[f"additions.{name}"] = "to a model of your own"
     if config.data.data is None:
         unused["skip_broken"] = "without --data"
     if config.model.backbone.name == "tiny":
@@ -14,7 +20,11 @@ def unused_settings(config: TrainConfig) -> dict[str, str]:
         unused["text.common_words"] = "with text.vectors random"
     if config.model.text.is_pretrained:
         for name in ("vectors", "dimensions", "common_words"):
-            unused[f"text.{name}"] = "beside a pretrained text.encoder"
+            unused[f"text.{name}"] = "beside a pretrained text.encoder, which --preset small does not have"
+    else:
+        unused["text.recurrent"] = "without a pretrained text.encoder"
+    if not config.model.additions.refine:
+        unused["additions.channels"] = "without additions.refine"
     text, backbone = config.model.text, config.model.backbone
     if (backbone.frozen or backbone.weights == "random") and (text.frozen or not text.is_pretrained):
         unused["recipe.encoder_rate"] = "unless a pretrained encoder is fine-tuned"

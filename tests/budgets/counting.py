@@ -1,6 +1,6 @@
-"""Counts a `paper` training step's launches, bytes and activations on fake cuda tensors, in bfloat16.
+"""Counts a training step's launches, bytes and activations on fake cuda tensors, in bfloat16.
 
-    python -m tests.budgets.counting MODEL IMAGES     prints the counts of our model and of the reference
+    python -m tests.budgets.counting MODEL IMAGES [paper|base]     prints our counts and the reference's
 
 These are counts and not timings. A launch moves each of its tensors once. The recurrent layer and the
 optimizer, which both sides share, are left out.
@@ -29,6 +29,7 @@ from refseg_fast.ops.registry import BACKENDS
 from refseg_fast.reference import twin
 from refseg_fast.training.objective import summed_loss
 from refseg_fast.training.recipe import Recipe
+from tests.base_standin import base_model, with_batched_text
 from tests.triton_backend.recording import recording
 
 NO_LAUNCH = {
@@ -112,7 +113,7 @@ def pretended_card():
     def recurrent(layer, vectors):
         return F.linear(vectors, layer.weight_ih_l0[: layer.hidden_size]), None
 
-    def attention(queries, keys, values, attn_mask=None, scale=None):
+    def attention(queries, keys, values, *_, **__):
         return torch.ops.aten._scaled_dot_product_efficient_attention(queries, keys, values, None, True)[0]
 
     with (
@@ -140,7 +141,7 @@ def to_fake_card(model):
     return model
 
 
-def count_step(model, recipe, inputs, masks, launches):
+def count_step(model, recipe, inputs, masks, launches, presence):
     kept = {}
 
     def keep(tensor):
@@ -150,8 +151,8 @@ def count_step(model, recipe, inputs, masks, launches):
     with Counter(launches) as counter:
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
             with torch.autocast("cuda", torch.bfloat16):
-                logits = model(*inputs)
-            loss = summed_loss(logits, masks, recipe)
+                logits = model(*inputs, stride=recipe.loss_stride)
+            loss = summed_loss(logits, masks, recipe, presence=presence)
         with mock.patch.dict(os.environ, PRETEND_CARD="1"):
             loss.backward()
     for parameter in model.parameters():
@@ -167,24 +168,28 @@ def count_step(model, recipe, inputs, masks, launches):
     }
 
 
-def count_both(name, images):
-    config, counts = model_preset(name, "paper"), {}
-    recipe, side = Recipe(**config.architecture.preset("paper")["recipe"]), config.image_size
-    with torch.device("meta"):
-        forms = {"ours": build_model(config, 1000), "reference": twin(build_model(config, 1000))}
+def count_both(name, images, preset="paper"):
+    config, counts = model_preset(name, preset), {}
+    recipe, side = Recipe(**config.architecture.preset(preset)["recipe"]), config.image_size
+    # The twin reads a pretrained text encoder's special tokens.
+    with torch.device("cpu" if preset == "base" else "meta"):
+        ours, theirs = (base_model(name) if preset == "base" else build_model(config, 1000) for _ in range(2))
+        forms = {"ours": ours, "reference": with_batched_text(twin(theirs))}
     with pretended_card() as launches, FakeTensorMode():
         pictures = torch.empty(images, side, side, 3, dtype=torch.uint8, device="cuda").permute(0, 3, 1, 2)
         tokens = torch.empty(images, config.text.max_words, dtype=torch.long, device="cuda")
         masks, image_index = pictures.new_empty(images, side, side), tokens.new_empty(images)
         for form, model in forms.items():
             inputs = (pictures, tokens, tokens, image_index if form == "ours" else None)
-            counts[form] = count_step(to_fake_card(model), recipe, inputs, masks, launches)
+            counts[form] = count_step(
+                to_fake_card(model), recipe, inputs, masks, launches, config.additions.presence
+            )
         calls = config.architecture.operator_calls(config, masks.new_empty(0, dtype=torch.bfloat16))
         counts["announced"] = {operator: backend_for(operator, *inputs) for operator, inputs in calls.items()}
     return counts
 
 
-def counted(name, images):
+def counted(name, images, preset="paper"):
     """From a process of its own, which has the pretended card and no real one."""
     with tempfile.TemporaryDirectory() as folder:
         library, source = Path(folder, "libcuda.so.1"), Path(__file__).with_name("pretend_card.cpp")
@@ -193,10 +198,10 @@ def counted(name, images):
             check=True,
         )
         environment = os.environ | {"LD_PRELOAD": str(library), "CUDA_VISIBLE_DEVICES": ""}
-        command = [sys.executable, "-m", __spec__.name, name, str(images)]
+        command = [sys.executable, "-m", __spec__.name, name, str(images), preset]
         return json.loads(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[2]))
 
 
 if __name__ == "__main__":
     count = count_both if "libcuda" in os.environ.get("LD_PRELOAD", "") else counted
-    print(json.dumps(count(sys.argv[1], int(sys.argv[2])), indent=1))
+    print(json.dumps(count(sys.argv[1], int(sys.argv[2]), *sys.argv[3:]), indent=1))

@@ -1,4 +1,4 @@
-"""What a `paper` training step may cost on a GPU, against the reference at one expression an image."""
+"""What a training step may cost on a GPU, against the reference at one expression an image."""
 
 import collections
 import functools
@@ -48,6 +48,17 @@ def test_the_host_never_waits_and_the_banner_is_true(name, images):
 
 
 @needs_cuda_build
+@pytest.mark.parametrize("name", ["vlt", "lscm"])
+def test_base_is_within_its_budgets_and_never_waits(name):
+    pytest.importorskip("transformers")
+    counts = counted(name, 12, "base")
+    for quantity, most in {"launches": 0.85, "bytes": 1.0, "activations": 0.95}.items():
+        assert 0.2 < counts["ours"][quantity] / counts["reference"][quantity] <= most
+    assert counts["ours"]["waits"] == 0
+    assert counts["announced"].items() <= counts["ours"]["backends"].items()
+
+
+@needs_cuda_build
 def test_a_kernel_counts_as_all_of_its_launches():
     launches = counted("lscm", 1)["ours"]["launches by operator"]
     # Seven steps of three passes each way, and four levels of two launches forward and four backward.
@@ -55,7 +66,9 @@ def test_a_kernel_counts_as_all_of_its_launches():
     assert (launches["gather"], launches["gather_backward"]) == (8, 16)
 
 
-@pytest.mark.parametrize(("model", "preset"), [("vlt", "small"), ("vlt", "paper"), ("lscm", "paper")])
+@pytest.mark.parametrize(
+    ("model", "preset"), [("vlt", "small"), ("vlt", "base"), ("vlt", "paper"), ("lscm", "paper")]
+)
 def test_a_few_graphs_serve_a_run_on_the_sample(shared_data, pretended_graphs, model, preset):
     recipe = parse_config(["--model", model, "--preset", preset]).recipe
     split = open_split(DataConfig(data=str(shared_data / "refer"), dataset="refcoco"), "train", "rules")

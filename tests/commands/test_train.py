@@ -31,7 +31,7 @@ def test_print_config_gives_the_resolved_settings_and_stops(printed):
     ("flags", "expected"),
     [
         ([], {"image_size": "64", "vlt.channels": "64", "lscm.channels": "32", "recipe.batch_size": "64"}),
-        (["--data", "x", "--resume"], {"image_size": "256", "backbone.name": "resnet18.a1_in1k"}),
+        (["--data", "x", "--resume"], {"image_size": "448", "additions.refine": "2"}),
         (["--preset", "paper"], {"image_size": "416", "text.max_words": "15", "lscm.channels": "1000"}),
         (["--preset", "paper", "--model", "lscm"], {"image_size": "320", "recipe.batch_size": "1"}),
         (["--model", "examples.own_model.PixelMatch"], {"head.channels": "64"}),
@@ -49,8 +49,15 @@ def test_flags_override_files_wherever_they_stand():
 
 
 def test_a_run_s_config_file_serves_the_other_model_too():
-    config = parse_config(["--config", parse_config(["--seed", 7]).yaml(), "--model", "lscm"])
-    assert config == parse_config(["--seed", 7, "--model", "lscm"])
+    flags = ["--seed", 7, "--preset", "small"]
+    config = parse_config(["--config", parse_config(flags).yaml(), "--model", "lscm"])
+    assert config == parse_config([*flags, "--model", "lscm"])
+
+
+def test_a_run_s_config_file_without_additions_gets_none():
+    stored = parse_config([]).settings()
+    assert stored.pop("additions")["refine"]
+    assert not parse_config(["--config", yaml.safe_dump(stored)]).model.additions.is_used
 
 
 def test_a_section_s_own_file_and_a_file_of_comments(tmp_path):

@@ -40,7 +40,9 @@ def test_each_phrase_gets_what_the_library_makes_of_it_alone(tmp_path, family, f
         torch.testing.assert_close(sentences[row], sentence, rtol=1e-4, atol=1e-4)
     found = encoder(tokens.ids)
     assert torch.equal(found.word_mask, tokens.mask)
-    torch.testing.assert_close(found[:2], twin(encoder)(tokens.ids, tokens.mask), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(
+        (*found[:2], found.embedding), twin(encoder)(tokens.ids, tokens.mask), rtol=1e-4, atol=1e-4
+    )
 
 
 @pytest.mark.parametrize("family", ["bert", "siglip"])
@@ -139,7 +141,7 @@ def test_a_changed_network_runs_again(counted, change):
     change(encoder.network.head)
     expected = twin(encoder)(tokens, tokens != 0)
     assert not torch.allclose(encoder.states(tokens)[1], before)
-    torch.testing.assert_close(encoder(tokens)[:2], expected, rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(encoder(tokens)[:2], expected[:2], rtol=1e-4, atol=1e-4)
 
 
 def test_half_precision_results_do_not_serve_float32(counted):

@@ -65,7 +65,7 @@ def test_an_export_predicts_as_its_checkpoint(trained, exported, name, engine):
 def test_an_exports_masks_are_those_that_are_scored(size):
     coarse, placement = torch.randn(1, 16, 16, generator=torch.Generator().manual_seed(0)), place(size, 64)
     logits = original_logits(coarse[0], placement).numpy()
-    mask, clear = ExportedPrediction([], coarse, placement).mask(0), np.abs(logits) > 1e-4
+    mask, clear = ExportedPrediction([], coarse, placement, np.zeros(0)).mask(0), np.abs(logits) > 1e-4
     assert np.array_equal(mask[clear], logits[clear] > 0) and 0 < mask.mean() < 1
 
 

@@ -4,9 +4,14 @@ import numpy as np
 import torch
 
 import refseg_fast
+from refseg_fast.checkpoints import Checkpoint, save_checkpoint
 from refseg_fast.data.shapes import ShapeScene
 from refseg_fast.encoders import TextConfig, build_text_encoder
-from tests.pretrained import save_encoder, saved_model
+from refseg_fast.encoders.pretrained_text import piece_vocabulary
+from refseg_fast.models import build_model
+from refseg_fast.text.tokenizer import Tokenizer
+from tests.launch import parse_config
+from tests.pretrained import base_flags, save_encoder, saved_model
 
 PHOTO = ShapeScene("val", 0).image()
 TEXTS = ["red circle on the left", "triangle"]
@@ -33,3 +38,28 @@ def test_a_masked_text_encoder_is_traced_for_any_padding(tmp_path):
     traced = torch.export.export(encoder, (torch.full((2, 20), 7),)).module()
     tokens = torch.tensor([[9, 8, 1] + [0] * 17, [6] * 20])
     torch.testing.assert_close(traced(tokens), encoder(tokens), rtol=1e-4, atol=1e-4)
+
+
+def test_an_export_of_base_gives_the_same_masks_and_scores(export, tmp_path):
+    flags = base_flags(tmp_path)
+    config = parse_config(["--preset", "base", *flags]).model
+    tokenizer = Tokenizer("rules", piece_vocabulary(config.text.encoder), 20)
+    torch.manual_seed(0)
+    built = build_model(config, len(tokenizer.vocabulary), pretrained=True).eval().requires_grad_(False)
+    built.additions.presence[-1].bias.fill_(0.7)
+    for refiner in built.additions.refiners:
+        refiner.output.weight.normal_(0, 0.2)
+    save_checkpoint(
+        tmp_path / "model.safetensors", Checkpoint(built, tokenizer, training={"absent_phrases": True})
+    )
+    (tmp_path / "encoder_folders.txt").write_text("dinov2\nsiglip")
+    export(tmp_path / "model.safetensors", tmp_path / "exported")
+    expected, exported = (
+        refseg_fast.load(path, "cpu", precision="float32") for path in (tmp_path, tmp_path / "exported")
+    )
+    encoded = exported.encode(PHOTO)
+    exported.encode(PHOTO[::-1])
+    found, expected = exported.predict(encoded, TEXTS), expected.predict(PHOTO, TEXTS)
+    assert found.edges and expected.probabilities.std() > 0.01
+    np.testing.assert_allclose(found.probabilities, expected.probabilities, atol=1e-3)
+    np.testing.assert_allclose(found.scores, expected.scores, atol=1e-4)

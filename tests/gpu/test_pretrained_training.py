@@ -10,10 +10,15 @@ from tests.pretrained import save_encoder
 
 
 @pytest.mark.parametrize(
-    ("image", "text", "frozen"), [("dinov2", "siglip", "true"), ("clip", "clip", "false")]
+    ("preset", "image", "text", "frozen"),
+    [
+        ("tiny", "dinov2", "siglip", "true"),
+        ("tiny", "clip", "clip", "false"),
+        ("base", "dinov2", "siglip", "true"),
+    ],
 )
 def test_a_step_with_pretrained_encoders_is_a_graph_and_follows_the_eager_one(
-    tmp_path, own_data, monkeypatch, image, text, frozen
+    tmp_path, own_data, monkeypatch, preset, image, text, frozen
 ):
     steps, construct = [], step.TrainingStep.__init__
     monkeypatch.setattr(
@@ -21,7 +26,7 @@ def test_a_step_with_pretrained_encoders_is_a_graph_and_follows_the_eager_one(
     )
     flags = ["--backbone.name", save_encoder(tmp_path / "image", image), "--backbone.frozen", frozen]
     flags += ["--text.encoder", save_encoder(tmp_path / "text", text), "--text.frozen", frozen]
-    flags += ["--data", own_data, "--preset", "tiny"]
+    flags += ["--data", own_data, "--preset", preset, "--image_size", 64, "--recipe.epochs", 0]
     flags += ["--recipe.min_steps", 6, "--device", "cuda", "--precision", "float32"]
     weights = []
     for graphs in "10":

@@ -10,7 +10,7 @@ from tests.launch import parse_config
 
 
 def test_presets_files_and_flags(tmp_path):
-    assert (parse_config([]).run.preset, parse_config(["--data", "x"]).run.preset) == ("tiny", "small")
+    assert (parse_config([]).run.preset, parse_config(["--data", "x"]).run.preset) == ("tiny", "base")
     (tmp_path / "c.yaml").write_bytes(
         "\ufeffmodel: lscm\r\npreset: paper\r\nlscm:\r\n  alpha: 0.3\r\n  levels: 2\r\n".encode()
     )
@@ -54,7 +54,7 @@ def test_paths_stay_text(name):
         (["--lscm.alpha", "0.5"], "pass --model lscm"),
         (["--config", "model: lscm\nvlt:\n  heads: 4"], "pass --model vlt"),
         (["--model", "lscm", "--lscm.levels", "-3"], r"lscm\.levels must be at least 1"),
-        (["--preset", "huge"], "choose from tiny, small, paper"),
+        (["--preset", "huge"], "choose from tiny, small, base, paper"),
         (["--model", "nowhere.Model"], "cannot import the model"),
         (["--model", "torch.nn.Linear"], "make it a subclass"),
         (["--config", "model: [unclosed"], "give a YAML file"),
@@ -89,7 +89,9 @@ def test_mistakes(arguments, message):
 @pytest.mark.parametrize(
     ("others", "flag", "value"),
     [
-        ("", "recipe.level_weight", 0.2),
+        ("--additions.refine 0", "recipe.level_weight", 0.2),
+        ("--additions.refine 0", "additions.channels", 8),
+        ("", "text.recurrent", True),
         ("", "skip_broken", True),
         ("", "backbone.output_stride", 8),
         ("", "text.common_words", 5),

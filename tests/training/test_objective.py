@@ -7,6 +7,7 @@ from accelerate import Accelerator
 
 from refseg_fast.data.batches import TrainingBatches
 from refseg_fast.data.sampling import Group, MicroBatch
+from refseg_fast.models import model_preset
 from refseg_fast.text import parsers
 from refseg_fast.text.tokenizer import Tokenizer
 from refseg_fast.text.vocabulary import WordVocabulary
@@ -97,6 +98,7 @@ class Constant(torch.nn.Module):
 def test_a_step_leaves_ignored_pixels_alone():
     model = Constant()
     config = types.SimpleNamespace(recipe=Recipe(dice=1), run=types.SimpleNamespace(seed=0, compile=False))
+    config.model = model_preset("vlt", "tiny")
     step = TrainingStep(config, Accelerator(cpu=True), model, torch.optim.SGD(model.parameters()), passes=1)
     batch = batches_of()[MicroBatch([Group(0, [0])])]
     step(0, 1.0, iter([batch]))

@@ -39,7 +39,8 @@ def logits(path):
 
 def flags(data, image, text, *more):
     short = ("--recipe.min_steps", 4, "--recipe.batch_size", 4, "--recipe.validations", 1, "--image_size", 64)
-    return ("--data", data, "--backbone.name", image, "--text.encoder", text, "--epochs", 1, *short, *more)
+    named = ("--backbone.name", image, "--text.encoder", text)
+    return ("--data", data, "--preset", "small", *named, "--epochs", 1, *short, *more)
 
 
 @pytest.fixture
@@ -231,6 +232,6 @@ def test_encoders_are_pretrained_and_frozen_by_default(preset):
 
 
 def test_other_checkpoints_stay_in_format_1(trained):
-    description = read_description(trained["vlt"])
+    description = read_description(trained["lscm"])
     assert description["format"] == 1
     assert not description.keys() & {"encoders", "pieces"}

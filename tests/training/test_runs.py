@@ -1,12 +1,15 @@
 import errno
 import gc
+import itertools
 import json
 import os
 import re
 import shlex
 import signal
+import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -156,6 +159,25 @@ def test_sigterm_to_the_group_then_kill(tmp_path, quick):
     finish(start(*arguments, "--out", run, "--resume", "--save_minutes", 9))
     finish(whole)
     assert_same_run(tmp_path / "whole", run)
+
+
+def test_a_checkpoint_is_read_whole_while_a_run_replaces_it(trained, tmp_path):
+    versions = [(trained[model] / "model.safetensors").read_bytes() for model in ("vlt", "lscm")]
+    file, stop = tmp_path / "model.safetensors", threading.Event()
+    file.write_bytes(versions[0])
+
+    def replace_again_and_again():
+        for content in itertools.takewhile(lambda _: not stop.is_set(), itertools.cycle(versions)):
+            (tmp_path / "next").write_bytes(content)
+            (tmp_path / "next").replace(file)
+
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(replace_again_and_again)
+        try:
+            models = {read_description(file)["config"]["model"] for _ in range(2000)}
+        finally:
+            stop.set()
+    assert models <= {"vlt", "lscm"}
 
 
 def test_a_full_disk_leaves_the_last_good_state(tmp_path, quick, monkeypatch):

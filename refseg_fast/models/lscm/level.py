@@ -119,7 +119,12 @@ class Level(nn.Module):
         return call_on_pixels(self.from_features, features) + call(self.from_coordinates, self.coordinates)
 
     def forward(
-        self, features: LevelFeatures, text: TextFeatures, expressions: Expressions, explain: bool = False
+        self,
+        features: LevelFeatures,
+        text: TextFeatures,
+        expressions: Expressions,
+        explain: bool = False,
+        hints: Tensor | None = None,
     ) -> tuple[Tensor, LSCMAttention | None]:
         """The work per expression."""
         size, image_index, attention = (self.grid, self.grid), expressions.image_index, None
@@ -128,6 +133,8 @@ class Level(nn.Module):
         else:
             located = as_image(features.for_fusion, size)
             multimodal = as_rows(self.fusion(located, text.sentence, image_index=image_index))
+        if hints is not None:
+            multimodal = multimodal + hints
         if features.for_output is None:
             total = self._located_output(multimodal)
         else:

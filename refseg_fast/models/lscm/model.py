@@ -1,12 +1,14 @@
 """LSCM's head: each level of the backbone gets its linguistic context, and then the levels are fused."""
 
-from typing import Any
+import functools
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from refseg_fast import ops
 from refseg_fast.encoders import Backbone, FeaturePyramid, TextFeatures, build_text_encoder
+from refseg_fast.models.additions.module import AddedFeatures, Additions
 from refseg_fast.models.base import Logits, SegmentationModel
 from refseg_fast.models.config import ModelConfig
 from refseg_fast.models.lscm.config import LSCMConfig
@@ -20,6 +22,11 @@ from refseg_fast.settings import Settings, merged
 from refseg_fast.text.tokenizer import Expressions
 
 
+class LSCMImageFeatures(NamedTuple):
+    levels: tuple[LevelFeatures, ...]
+    added: AddedFeatures | None = None
+
+
 class LSCM(SegmentationModel):
     head_config = LSCMConfig
     section = "lscm"
@@ -30,12 +37,18 @@ class LSCM(SegmentationModel):
         super().__init__(config, vocabulary_size)
         lscm: LSCMConfig = config.head
         self.backbone = Backbone(
-            config.backbone, lscm.levels, pretrained=pretrained, image_size=config.image_size
+            config.backbone,
+            lscm.levels,
+            pretrained=pretrained,
+            image_size=config.image_size,
+            aligned_with=config.aligned_with,
         )
         self.text = build_text_encoder(config.text, vocabulary_size, lscm.channels, "lstm")
         shapes = zip(self.backbone.channels, self.backbone.strides, strict=True)
         self.levels: Any = nn.ModuleList(Level(config, channels, stride) for channels, stride in shapes)
         self.head = nn.Conv2d(lscm.out_channels, 1, 3, padding=1)
+        grid = config.image_size // lscm.stride
+        self.additions = Additions.of(config.additions, self.backbone, grid, lscm.channels)
         if lscm.levels == 1:
             return
         self.level_heads = nn.ModuleList(nn.Conv2d(lscm.out_channels, 1, 3, padding=1) for _ in self.levels)
@@ -64,22 +77,35 @@ class LSCM(SegmentationModel):
             "distribute": (words.float(), words),
         }
 
-    def image_stage(self, pyramid: FeaturePyramid) -> tuple[LevelFeatures, ...]:
-        return tuple(level.image_stage(maps) for level, maps in zip(self.levels, pyramid.levels, strict=True))
+    def image_stage(self, pyramid: FeaturePyramid) -> LSCMImageFeatures:
+        levels = (level.image_stage(maps) for level, maps in zip(self.levels, pyramid.levels, strict=True))
+        return LSCMImageFeatures(
+            tuple(levels), self.additions.image_stage(pyramid) if self.additions else None
+        )
 
     def expression_stage(
+        self, features: LSCMImageFeatures, text: TextFeatures, expressions: Expressions, explain: bool = False
+    ) -> Logits:
+        head = functools.partial(self._head, features.levels, text, expressions, explain)
+        return (
+            self.additions(head, features.added, text, expressions.image_index) if self.additions else head()
+        )
+
+    def _head(
         self,
         features: tuple[LevelFeatures, ...],
         text: TextFeatures,
         expressions: Expressions,
-        explain: bool = False,
+        explain: bool,
+        hints: Tensor | None = None,
     ) -> Logits:
         length = self.config.head.feature_length
         (words,) = follow_autocast(ops.unit_length(text.words, length=length))
         sentence = ops.unit_length(text.sentence[None], length=length)[0]
         text = TextFeatures(words, sentence, text.word_mask)
         results = [
-            level(own, text, expressions, explain) for level, own in zip(self.levels, features, strict=True)
+            level(own, text, expressions, explain, hints)
+            for level, own in zip(self.levels, features, strict=True)
         ]
         outputs, deepest_attention = [output for output, _ in results], results[-1][1]
         if self.config.head.levels == 1:

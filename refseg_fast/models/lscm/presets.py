@@ -1,5 +1,6 @@
 """LSCM's sizes, and the paper's recipe."""
 
+from refseg_fast.models.presets import BASE
 from refseg_fast.settings import Settings
 
 _QUICK_TO_LEARN = {"output_features": "multimodal", "unit_variance": True}
@@ -7,6 +8,8 @@ _QUICK_TO_LEARN = {"output_features": "multimodal", "unit_variance": True}
 PRESETS: dict[str, Settings] = {
     "tiny": {"lscm": _QUICK_TO_LEARN | {"channels": 32, "out_channels": 16, "stride": 4}},
     "small": {"lscm": _QUICK_TO_LEARN | {"channels": 64, "out_channels": 32, "stride": 16}},
+    "base": BASE
+    | {"lscm": _QUICK_TO_LEARN | {"channels": 64, "out_channels": 32, "stride": 32, "levels": 3}},
     "paper": {
         "image_size": 320,
         "backbone": {"name": "resnet101", "output_stride": 8},

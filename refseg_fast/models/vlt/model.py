@@ -1,5 +1,6 @@
 """VLT's head: queries generated from the words, a transformer over the pixels, and a mask decoder."""
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -7,16 +8,17 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from refseg_fast.encoders import Backbone, FeaturePyramid, TextFeatures, build_text_encoder
+from refseg_fast.models.additions.module import AddedFeatures, Additions
+from refseg_fast.models.additions.rows import on_grid
 from refseg_fast.models.base import Logits, SegmentationModel
 from refseg_fast.models.config import ModelConfig
 from refseg_fast.models.vlt.config import VLTConfig
-from refseg_fast.models.vlt.presets import PAPER_ON_REFCOCOG, PRESETS
+from refseg_fast.models.vlt.presets import ON_DATASETS, PRESETS
 from refseg_fast.models.vlt.transformer import Layer, sine_positions
 from refseg_fast.nn import MaskDecoder, QueryBalance, QueryGeneration
 from refseg_fast.nn.conv_block import ConvBlock
 from refseg_fast.nn.layers import call, is_plain
 from refseg_fast.nn.layout import as_image, as_rows, per_expression, without_padding
-from refseg_fast.ops.formulas import without_autocast
 from refseg_fast.ops.inputs import follow_autocast
 from refseg_fast.settings import Settings, merged
 from refseg_fast.text.tokenizer import Expressions
@@ -27,6 +29,7 @@ class VLTImageFeatures(NamedTuple):
     """F_vr with its positions, `[I,N,C]`."""
     guides: Tensor | None
     """The image's part of each generated query, `[I,Q,C]`; or F_vr, if that module is to be called whole."""
+    added: AddedFeatures | None = None
 
 
 class VLTAttention(NamedTuple):
@@ -51,10 +54,17 @@ class VLT(SegmentationModel):
         vlt: VLTConfig = config.head
         self.grid, width = config.image_size // vlt.stride, vlt.channels
         levels = len(config.backbone.layers or ()) or 3
-        self.backbone = Backbone(config.backbone, levels, pretrained=pretrained, image_size=config.image_size)
+        self.backbone = Backbone(
+            config.backbone,
+            levels,
+            pretrained=pretrained,
+            image_size=config.image_size,
+            aligned_with=config.aligned_with,
+        )
         self.laterals = nn.ModuleList(ConvBlock(channels, width, 1) for channels in self.backbone.channels)
         self.register_buffer("positions", sine_positions(self.grid, width), persistent=False)
         self.text = build_text_encoder(config.text, vocabulary_size, width, "gru")
+        self.additions = Additions.of(config.additions, self.backbone, self.grid, width)
         if not vlt.attention:
             self.convolutions = nn.Sequential(*(ConvBlock(width, width) for _ in range(7)))
             self.mask_decoder = MaskDecoder(width, vlt.decoder_channels)
@@ -74,8 +84,7 @@ class VLT(SegmentationModel):
 
     @classmethod
     def preset(cls, name: str, dataset: str | None = None) -> Settings:
-        on_refcocog = name == "paper" and str(dataset).lower() == "refcocog"
-        return merged(super().preset(name), PAPER_ON_REFCOCOG if on_refcocog else {})
+        return merged(super().preset(name), ON_DATASETS.get((name, str(dataset).lower()), {}))
 
     @classmethod
     def operator_calls(cls, config: ModelConfig, like: Tensor) -> dict[str, tuple[Tensor, ...]]:
@@ -84,29 +93,35 @@ class VLT(SegmentationModel):
 
     def image_stage(self, pyramid: FeaturePyramid) -> VLTImageFeatures:
         pairs = zip(self.laterals, pyramid.levels, strict=True)
-        first, *others = (self._on_grid(lateral(level)) for lateral, level in pairs)
+        first, *others = (on_grid(lateral(level), self.grid) for lateral, level in pairs)
         vision = sum(others, first)
         generates = self.config.head.attention and self.config.head.queries == "generated"
         guides = vision if generates else None
         if generates and is_plain(self.query_generation, QueryGeneration):
             guides = self.query_generation.image_stage(vision)
-        return VLTImageFeatures(as_rows(vision) + self.positions, guides)
-
-    def _on_grid(self, level: Tensor) -> Tensor:
-        if level.shape[-1] == self.grid:
-            return level
-        if level.shape[-1] % self.grid == 0:
-            return F.avg_pool2d(level, level.shape[-1] // self.grid)
-        if level.shape[-1] > self.grid:
-            return F.adaptive_avg_pool2d(level, self.grid)
-        with without_autocast(level):
-            return F.interpolate(level, (self.grid, self.grid), mode="bilinear")
+        added = self.additions.image_stage(pyramid) if self.additions else None
+        return VLTImageFeatures(as_rows(vision) + self.positions, guides, added)
 
     def expression_stage(
         self, features: VLTImageFeatures, text: TextFeatures, expressions: Expressions, explain: bool = False
     ) -> Logits:
+        head = functools.partial(self._head, features, text, expressions, explain)
+        return (
+            self.additions(head, features.added, text, expressions.image_index) if self.additions else head()
+        )
+
+    def _head(
+        self,
+        features: VLTImageFeatures,
+        text: TextFeatures,
+        expressions: Expressions,
+        explain: bool,
+        hints: Tensor | None = None,
+    ) -> Logits:
         vlt: VLTConfig = self.config.head
         pixels = per_expression(features.pixels, expressions.image_index) * text.sentence[:, None]
+        if hints is not None:
+            pixels = pixels + hints
         if not vlt.attention:
             return Logits(self.mask_decoder(self.convolutions(as_image(pixels, (self.grid, self.grid)))))
         queries, word_weights = self._queries(features, text, expressions.image_index, explain)

@@ -1,0 +1,1 @@
+"""What the base preset adds to either paper's model. Each part is an option, and is off in other presets."""
