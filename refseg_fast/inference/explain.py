@@ -65,7 +65,9 @@ def _draw_vlt(
 ) -> None:
     height, width = panels.logits.shape
     if point is None:
-        y, x = np.unravel_index(panels.logits.argmax(), (height, width))
+        # A presence head flattens the peak, and then its middle serves best.
+        peak = np.argwhere(panels.logits >= panels.logits.max() - 1e-4)
+        y, x = peak[np.square(peak - peak.mean(0)).sum(1).argmin()]
         down, across = (y + 0.5) / height, (x + 0.5) / width
     else:
         down, across = (point[1] + 0.5) / panels.original[0], (point[0] + 0.5) / panels.original[1]

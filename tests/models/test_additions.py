@@ -89,6 +89,18 @@ def test_presence_has_its_own_loss_and_absent_phrases_no_dice():
     assert found.item() == pytest.approx(2 * np.log(2) + 2 * dice + 0.3 * presence)
 
 
+@pytest.mark.parametrize("name", ["vlt", "lscm"])
+def test_the_final_mask_keeps_a_share_of_the_loss_with_the_most_rounds(flags, name):
+    with pytest.raises(InputError, match=r"additions\.refine must be at most 3"):
+        built(name, [*flags, "--additions.refine", 4])
+    model = built(name, [*flags, "--additions.refine", 3])
+    logits = model(images(96), TOKENS, PARENTS, IMAGE_INDEX, 4).detach().requires_grad_()
+    summed_loss(
+        logits, torch.zeros(4, 96, 96), Recipe(**model.preset("base")["recipe"]), presence=True
+    ).backward()
+    assert (logits.grad[:, 0] > 0).all()
+
+
 def test_base_is_the_default_with_data_and_fits_other_encoders(flags, own_data, tmp_path, trained):
     config = parse_config(["--data", own_data])
     assert (config.run.preset, config.model.additions.similarity, config.model.backbone.frozen) == (

@@ -11,7 +11,7 @@ class AdditionsConfig:
     Attributes:
         similarity: The head also sees how well each patch matches the phrase, by SigLIP's image tower.
             It needs SigLIP as text.encoder.
-        refine: How many times the mask is refined, by comparing every patch with the object found so far.
+        refine: Up to 3 rounds that refine the mask, by comparing every cell with the object found so far.
         channels: The width of the refining stages.
         presence: A small head judges whether the phrase names anything, and empties the mask if not.
         edges: At the image's own size, the mask's edges are moved to those of its colours.
@@ -25,7 +25,8 @@ class AdditionsConfig:
 
     def __post_init__(self) -> None:
         require_at_least(0, self, "additions.", "refine")
-        require_at_most(4, self, "additions.", "refine")
+        # Each round takes a share of the loss, and the last needs some left.
+        require_at_most(3, self, "additions.", "refine")
         require_at_least(1, self, "additions.", "channels")
         if self.presence and not self.refine:
             raise InputError("additions.presence needs additions.refine: pass --additions.presence false too")
