@@ -156,6 +156,7 @@ def current_origins(model: nn.Module) -> dict[str, Origin]:
 
 
 def _checksum(network: nn.Module) -> list[int]:
-    """Whole numbers add up to the same on any device and in any layout, also where they wrap around."""
+    """Whole numbers add up to the same on any device and in any layout."""
     bits = (tensor.float().view(torch.int32) for tensor in network.state_dict().values())
-    return [int(each.sum(dtype=torch.int32)) for each in bits]
+    # torch would first copy each to 64 bits. In 32, doubling a layer could wrap around to the same sum.
+    return [int(each.numpy(force=True).sum(dtype="int64")) for each in bits]
