@@ -34,7 +34,9 @@ class Answers:
 
     def __init__(self, segmenter: BaseSegmenter) -> None:
         self.segmenter = segmenter
-        self.explains = isinstance(segmenter, Segmenter) and segmenter.model.config.model in MODELS
+        self.explainer: Segmenter | None = None
+        if isinstance(segmenter, Segmenter) and segmenter.model.config.model in MODELS:
+            self.explainer = segmenter
         self._last: tuple[str, EncodedImage] | None = None
 
     def masks(self, photo: str | None, lines: str, threshold: float) -> tuple[Captioned, str]:
@@ -52,10 +54,10 @@ class Answers:
         return [(prediction.overlay(n), prediction.caption(n)) for n in range(len(phrases))], "\n".join(notes)
 
     def attention(self, photo: str | None, lines: str, index: int = 0) -> Image.Image | None:
-        if not (self.explains and isinstance(self.segmenter, Segmenter)):
+        if self.explainer is None:
             return None
         (encoded, phrases), drawn = self._read(photo, lines), io.BytesIO()
-        draw_explanation(drawn, self.segmenter, encoded.image, phrases[min(index, len(phrases) - 1)])
+        draw_explanation(drawn, self.explainer, encoded.image, phrases[min(index, len(phrases) - 1)])
         return Image.open(drawn)
 
     def _read(self, photo: str | None, lines: str) -> tuple[EncodedImage, list[Phrase]]:
@@ -116,7 +118,7 @@ def build_page(gradio: Any, answers: Answers) -> Any:
             label="What the model attended to. Click a mask to choose its phrase",
             format="png",
             buttons=["download"],
-            visible=answers.explains,
+            visible=answers.explainer is not None,
             elem_id="attention",
         )
         # One at a time, as all share the model and the last photo.

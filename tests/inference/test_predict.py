@@ -112,7 +112,8 @@ def test_a_thousand_phrases_share_one_image_pass_in_small_batches(segmenter):
     for hook in hooks:
         hook.remove()
     assert (sizes[0], sum(sizes[1:]), max(sizes)) == (1, 1000, 16)
-    assert result.coarse.nbytes < 20e6
+    # A refining round doubles the side of the logits.
+    assert result.coarse.nbytes < (20e6 if segmenter.model.config.additions.refine else 10e6)
 
 
 @pytest.mark.parametrize("model", ["vlt", "lscm"])
