@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from refseg_fast.scoring import open_dataset as open_dataset
     from refseg_fast.scoring import score as score
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 
 def __getattr__(name: str) -> Any:

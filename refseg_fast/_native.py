@@ -19,7 +19,9 @@ def bindings() -> ModuleType:
     try:
         module = importlib.import_module("_refseg_fast")
     except ModuleNotFoundError:
-        raise NativeUnavailable("the C++ code is not compiled: run `pip install .` in the checkout") from None
+        raise NativeUnavailable(
+            "the C++ code is not compiled: run `pip install .` in a clone, with a C++20 compiler"
+        ) from None
     except ImportError as error:
         raise NativeUnavailable(f"the compiled library does not load ({error}): reinstall it") from error
     # Typed in a checkout, Python pairs the checkout's code with whichever libraries are installed.
@@ -42,7 +44,7 @@ def load_kernels(backend: str) -> None:
         raise NativeUnavailable(build.cuda_absent)
     spec = importlib.util.find_spec(f"_refseg_fast_{backend}")
     if spec is None or spec.origin is None:
-        raise NativeUnavailable(f"the {backend} library is missing: run `pip install .` in the checkout")
+        raise NativeUnavailable(f"the {backend} library is missing: reinstall refseg_fast")
     try:
         torch.ops.load_library(spec.origin)
     except OSError as error:

@@ -208,4 +208,7 @@ def _explaining_mismatches(path: str | Path) -> Iterator[None]:
         yield
     except (KeyError, TypeError, AttributeError, OverflowError, RuntimeError) as error:
         cause = " ".join(str(error).split())[:200]
-        raise InputError(f"{model_file(path)} does not match the model that it describes: {cause}") from error
+        raise InputError(
+            f"{model_file(path)} does not match the model that it describes ({cause}): "
+            "copy the file again, or for a model of your own, use the code that trained it"
+        ) from error

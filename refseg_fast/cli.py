@@ -6,8 +6,11 @@ import gc
 import io
 import os
 import platform
+import shlex
+import shutil
 import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import NoReturn
 
 from refseg_fast._native import NativeUnavailable
@@ -18,7 +21,12 @@ from refseg_fast.terminal import printable
 def keep_memory_warm() -> None:
     """Spares large CPU tensors their page faults, which can cost more than the work on them.
 
-    It must run before torch's first allocation.
+    The commands do this themselves. In your own program, call it before torch's first allocation. It turns
+    on huge pages and tells glibc to keep freed memory, so the process's memory stays at its peak.
+
+    Examples:
+        >>> from refseg_fast.cli import keep_memory_warm
+        >>> keep_memory_warm()  # doctest: +SKIP
     """
     os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     if platform.libc_ver()[0] == "glibc":
@@ -29,7 +37,30 @@ def keep_memory_warm() -> None:
             mallopt(trim_threshold, (1 << 31) - 1)
 
 
+CONSOLE_COMMAND = "refseg-fast"
 MODEL_HELP = "the class of a model of your own, as package.module.Class"
+DEVICE_HELP = "cpu, cuda or cuda:N (default: the GPU, if there is one)"
+DATASET_HELP = "which of the folder's datasets, such as refcoco+ (default: the run's)"
+SPLIT_BY_HELP = "whose division of RefCOCO into splits: unc, umd, google or berkeley"
+MADE_HELP = 'also score the phrases that are made from category names, such as "left dog"'
+
+
+def _by_console_command() -> bool:
+    return Path(sys.argv[0]).name == CONSOLE_COMMAND
+
+
+def program(name: str) -> str:
+    """What help calls a command."""
+    return f"{CONSOLE_COMMAND} {name}" if _by_console_command() else f"python -m refseg_fast.{name}"
+
+
+def command_line(name: str, *arguments: str) -> str:
+    """A command to paste, which starts the same installation in the same way as this one."""
+    if _by_console_command():
+        short, path, words = CONSOLE_COMMAND, sys.argv[0], [name]
+    else:
+        short, path, words = "python", sys.executable, ["-m", f"refseg_fast.{name}"]
+    return shlex.join([short if shutil.which(short) == path else path, *words, *arguments])
 
 
 class Parser(argparse.ArgumentParser):

@@ -31,8 +31,8 @@ def refine(
     would get alone. A call runs on one thread and releases the GIL.
 
     Args:
-        image: uint8 RGB, [H,W,3].
-        logits: floating point, [E,H,W], positive for the object. An infinite logit pins its pixel.
+        image: uint8 RGB, `[H,W,3]`.
+        logits: floating point, `[E,H,W]`, positive for the object. An infinite logit pins its pixel.
         steps: mean-field steps.
         smoothness_sigma: reach of the smoothness filter, in pixels.
         smoothness_weight: its strength, in logits.
@@ -41,7 +41,12 @@ def refine(
         appearance_weight: its strength, in logits.
 
     Returns:
-        The last step's logits, float32 [E,H,W].
+        The last step's logits, float32 `[E,H,W]`.
+
+    Examples:
+        >>> from refseg_fast import crf
+        >>> crf.refine(np.zeros((48, 64, 3), np.uint8), np.ones((7, 48, 64), np.float32)).shape
+        (7, 48, 64)
     """
     sigmas = {
         "smoothness_sigma": smoothness_sigma,

@@ -11,7 +11,16 @@ from refseg_fast.text.piece_trees import piece_parents
 
 
 def word_parents(sentences: Sequence[str]) -> tuple[list[list[str]], Tensor, Tensor]:
-    """Each sentence's words, and `parents` and `word_mask`, `[B,T]`, padded on the right."""
+    """Each sentence's words, and `parents` and `word_mask`, `[B,T]`, padded on the right.
+
+    It needs spaCy's `en_core_web_sm`. A root is its own parent, and padding has -1.
+
+    Examples:
+        >>> from refseg_fast.trees import word_parents
+        >>> words, parents, word_mask = word_parents(["the giraffe on the left"])
+        >>> words, parents.tolist()
+        ([['the', 'giraffe', 'on', 'the', 'left']], [[1, 1, 1, 4, 2]])
+    """
     parsed = list(
         parsers.parse(parsers.TREES, (" ".join(sentence.split()) for sentence in _listed(sentences)))
     )
@@ -27,6 +36,12 @@ def token_parents(sentences: Sequence[str], offsets: Any) -> Tensor:
     That is the `offset_mapping` of Hugging Face's tokenizers. A word's first token takes the word's place in
     the tree, and its other tokens hang from that one. Special tokens and padding, whose spans are empty, are
     roots. A word whose parent was truncated away hangs from its nearest remaining ancestor.
+
+    Examples:
+        >>> from refseg_fast.trees import token_parents
+        >>> spans = [(0, 0), (0, 3), (4, 6), (6, 11), (0, 0)]  # [CLS] the gi ##raffe [SEP]
+        >>> token_parents(["the giraffe"], [spans]).tolist()
+        [[-1, 2, -1, 2, -1]]
     """
     spans = torch.as_tensor(offsets)
     if spans.dim() != 3 or spans.shape[::2] != (len(_listed(sentences)), 2):

@@ -22,7 +22,7 @@ _NAME_WIDTH, _CELL_WIDTH = 24, 16
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.Parser(
-        prog="python -m refseg_fast.check", description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+        prog=cli.program("check"), description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
     add = parser.add_argument
     add("--backend", nargs="+", choices=("cpu", "cuda", "triton"), help="check only these backends")

@@ -7,48 +7,61 @@ from typing import Any
 from refseg_fast import cli
 from refseg_fast.terminal import printable
 
-SPLIT_HELP = "one or several (default: the run's val_split, or all of a new file without splits)"
+SPLIT_HELP = "the splits to score (default: the run's validation split, or all of a new file without splits)"
 GROUPS_IN_A_LINE = 5
 
 
 def main(argv: Sequence[str] | None = None) -> None:
     parser = cli.Parser(
-        prog="python -m refseg_fast.evaluate",
-        description="Scores checkpoints, or folders of any model's masks, against a dataset's masks.",
+        prog=cli.program("evaluate"),
+        description="Scores models, or folders of any model's masks, against a dataset's masks. "
+        "The main score is IoU: the pixels in both masks, over those in either.",
+        epilog="Example: %(prog)s starter --data data.csv --page scores.html",
     )
     add = parser.add_argument
     add(
         "checkpoint",
         nargs="*",
-        help="starter, run folders or their model.safetensors, scored on the same samples",
+        help="starter, run folders, their model.safetensors or exports; all are scored on the same samples",
     )
-    add(
-        "--masks", metavar="DIR", action="append", help="a folder with one <expression id>.png per expression"
-    )
+    add("--masks", metavar="DIR", action="append", help="scores a folder with one ID.png for each phrase")
     add("--model", metavar="CLASS", help=cli.MODEL_HELP)
     add("--data", metavar="PATH", nargs="+", help="datasets' files or folders (default: the first run's)")
-    add("--dataset", help="which of the folder's datasets, such as refcoco+ (default: the run's)")
-    add("--split_by", metavar="NAME", help="the partition: unc, umd, google or berkeley")
+    add("--dataset", help=cli.DATASET_HELP)
+    add("--split_by", metavar="NAME", help=cli.SPLIT_BY_HELP)
     add("--split", metavar="NAME", nargs="+", action="extend", default=[], help=SPLIT_HELP)
     add("--skip_broken", action="store_true", help="leave out, and count, missing or broken samples")
-    add("--made", action="store_true", help="also score the phrases that are made from category names")
+    add("--made", action="store_true", help=cli.MADE_HELP)
     add(
         "--by",
         metavar="COLUMN",
         nargs="+",
         action="extend",
         default=[],
-        help="scores by each value, as of category",
+        help="also score each value of these columns apart, such as category",
     )
-    add("--protocol", default="standard", help="from logits to masks: standard (default), vlt or lscm")
+    add(
+        "--protocol",
+        default="standard",
+        help="how masks are cut: standard (default), or as in a paper: vlt or lscm",
+    )
     add("--json", action="store_true", help="print one line of JSON per split")
     add("--results", metavar="FILE", help="write every expression's result to this new JSON Lines file")
     add("--page", metavar="FILE", help="write the scores and the worst and best cases to this new HTML file")
-    add("--shuffle_sentences", action="store_true", help="a control: ask with unrelated sentences")
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add(
+        "--shuffle_sentences",
+        action="store_true",
+        help="ask with unrelated phrases, to see how much the model reads them",
+    )
+    add("--device", default="auto", help=cli.DEVICE_HELP)
     add("--precision", default="float32", help="float32 (default), bfloat16 or float16")
     add("--batch_size", metavar="N", type=int, default=16, help="expressions at a time (default: 16)")
-    add("--workers", metavar="N", type=int, help="loading processes (default: as suits the device)")
+    add(
+        "--workers",
+        metavar="N",
+        type=int,
+        help="processes that load the photos (default: as suits the device)",
+    )
     options = vars(parser.parse_intermixed_args(argv))
     as_json, data = options.pop("json"), options["data"] or []
     if len(data) > 1 and not (options["checkpoint"] or options["masks"]):

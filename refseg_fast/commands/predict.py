@@ -12,10 +12,10 @@ from refseg_fast.terminal import printable
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = cli.Parser(
-        prog="python -m refseg_fast.predict",
-        description="Segments what each phrase names. "
-        "Writes a mask at the image's own size and an overlay to "
-        "look at, and prints each mask's path.",
+        prog=cli.program("predict"),
+        description="Segments what each phrase names. It writes a mask at the image's own size and an "
+        "overlay to look at, and prints each mask's path.",
+        epilog='Example: %(prog)s starter photo.jpg "dog on the left" "red umbrella"',
     )
     add = parser.add_argument
     add(
@@ -25,11 +25,16 @@ def main(argv: Sequence[str] | None = None) -> int:
     add("image", help="one or more images, or folders of them")
     add("text", nargs="*", help='one or more phrases, each in quotes: "dog on the left"')
     add("--model", metavar="CLASS", help=cli.MODEL_HELP)
-    add("--out", metavar="DIR", default="predictions", help="(default: predictions)")
-    add("--threshold", type=float, default=0.5, help="the probability above which a pixel is in the mask")
+    add("--out", metavar="DIR", default="predictions", help="the folder to write to (default: predictions)")
+    add(
+        "--threshold",
+        type=float,
+        default=0.5,
+        help="a pixel is in the mask if its probability is above this (default: 0.5)",
+    )
     add("--no_overlays", dest="overlays", action="store_false", help="skip the overlays, which saves time")
     add("--cutouts", action="store_true", help="also write each object on a transparent background")
-    add("--jsonl", metavar="FILE", help="also write every mask's RLE, box and score to this new file")
+    add("--jsonl", metavar="FILE", help="also write every mask, box and score to this new JSON Lines file")
     add("--rle", action="store_true", help="also write each mask as COCO run-length JSON")
     add("--explain", action="store_true", help="also draw what the model attended to")
     add(
@@ -39,9 +44,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         metavar=("X", "Y"),
         help="the pixel whose attention --explain shows for VLT (default: the mask's peak)",
     )
-    add("--device", default="auto", help="auto, cpu, cuda or cuda:N")
+    add("--device", default="auto", help=cli.DEVICE_HELP)
     add("--precision", default="auto", help="float32, bfloat16 or float16 (default: the fastest safe one)")
-    add("--engine", default="auto", help="for an exported folder: openvino or onnxruntime")
+    add(
+        "--engine",
+        default="auto",
+        help="what runs an export: openvino (default, if installed) or onnxruntime",
+    )
     arguments = parser.parse_intermixed_args(argv)
 
     from refseg_fast.data.image_files import is_named_as_image

@@ -1,12 +1,11 @@
 """python -m refseg_fast.train"""
 
-import shlex
-import shutil
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
 
+from refseg_fast.cli import command_line
 from refseg_fast.commands.train_flags import format_help, parse_settings
 from refseg_fast.models.registry import MODELS
 from refseg_fast.scoring.scores import describe
@@ -36,12 +35,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     result = run_training(config)
     own_model = [] if config.model.model in MODELS else ["--model", flags["model"]]
     if result.stopped_by:
-        resume = _command("train", "--resume", "--out", _argument(result.folder), *own_model)
+        resume = command_line("train", "--resume", "--out", _argument(result.folder), *own_model)
         say(f"Saved step {result.step:,}. Continue with:\n  {resume}")
         return 128 + result.stopped_by
     if result.scores and result.example:
         image, phrase = result.example
-        predict = _command(
+        predict = command_line(
             "predict", _argument(result.folder), _argument(image), phrase.lstrip("-"), *own_model
         )
         print(f"Best, at step {result.scores['step']:,}: {describe(result.scores)}")
@@ -54,8 +53,3 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _argument(path: Path) -> str:
     """In a form that cannot be taken for a flag."""
     return f"./{path}" if str(path).startswith("-") else str(path)
-
-
-def _command(name: str, *arguments: str) -> str:
-    python = "python" if shutil.which("python") == sys.executable else sys.executable
-    return shlex.join([python, "-m", f"refseg_fast.{name}", *arguments])

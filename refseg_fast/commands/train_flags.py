@@ -60,7 +60,8 @@ def format_help(config: TrainConfig) -> str:
             presets.append({architecture.section: section})
     parser = _parser(config.model.architecture, merged({}, *presets, config.settings()))
     parser.description = (
-        "Trains a model. With no flags: the tiny VLT, on generated shapes. "
+        "Trains a model, and writes it to a run folder. With no flags, it trains the tiny VLT on generated "
+        "shapes. To teach the starter model your own objects, pass --init starter --data PATH. "
         f"The defaults shown are those of {config.model.model} and the {config.run.preset} preset."
     )
     parser.add_argument("--config", help="A YAML file of these settings, such as a run's config.yaml.")
@@ -69,7 +70,7 @@ def format_help(config: TrainConfig) -> str:
 
 def _parser(architecture: type[SegmentationModel] | None, defaults: Settings) -> jsonargparse.ArgumentParser:
     parser = jsonargparse.ArgumentParser(
-        prog="python -m refseg_fast.train", usage=USAGE, print_config=None, exit_on_error=False
+        prog=cli.program("train"), usage=USAGE, print_config=None, exit_on_error=False
     )
     parser.add_argument("--print_config", type=bool, default=False, help="Prints every setting, and stops.")
     parts: list[Any] = [RunConfig, DataConfig, ModelConfig]

@@ -44,7 +44,9 @@ class StoredScene(Scene):
     def image(self) -> np.ndarray:
         image = read_image(self.name, upright=self._record["upright"])
         if list(image.shape[:2]) != self._record["size"]:
-            raise InputError(f"{self.name} has changed size since it was checked: restore it, or start again")
+            raise InputError(
+                f"{self.name} has changed size since it was checked: restore it, or run the command again"
+            )
         return image
 
     def mask(self, object: int) -> np.ndarray:
@@ -71,7 +73,7 @@ class StoredSplit(Split):
             return StoredScene(_read_row(self.file, index))
         except sqlite3.Error as error:
             raise InputError(
-                f"the prepared data in {self.file} was removed or damaged: start again"
+                f"the prepared data in {self.file} was removed or damaged: run the command again"
             ) from error
 
 

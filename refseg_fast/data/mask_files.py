@@ -104,7 +104,7 @@ def _chosen_object(path: Path, pixels: _Pixels, value: int | list[int]) -> np.nd
     else:
         mask = pixels.labels == (value if pixels.has_numbers else _packed(value, value, value))
     if not pixels.is_lossy and not mask.any():
-        raise InputError(f"{path} has no pixel of mask_value {value}")
+        raise InputError(f"{path} has no pixel of mask_value {value}: give a value that it holds")
     # In a two-level mask, the value of either level stands for its edge too.
     cut = _two_level_object(pixels)
     if cut is not None:

@@ -45,6 +45,14 @@ class Backbone(nn.Module):
 
     `image_size` is the images' side. Without it, a network of one size takes the one that it was trained at.
     `aligned_with` names a text encoder whose image tower is to run beside the network.
+
+    `channels` and `strides` describe the levels, shallowest first.
+
+    Examples:
+        >>> from refseg_fast.encoders import Backbone, BackboneConfig
+        >>> backbone = Backbone(BackboneConfig(name="resnet18"), levels=2, pretrained=False)
+        >>> [level.shape for level in backbone(torch.zeros(1, 3, 64, 64)).levels]
+        [torch.Size([1, 256, 4, 4]), torch.Size([1, 512, 2, 2])]
     """
 
     mean: Tensor
@@ -72,7 +80,8 @@ class Backbone(nn.Module):
         self._has_linears = any(isinstance(layer, nn.Linear) for layer in self.network.modules())
         if len(channels) < levels:
             raise InputError(
-                f"backbone {config.name} has {len(channels)} levels of features, and {levels} are needed"
+                f"backbone {config.name} has {len(channels)} levels of features, and {levels} are needed: "
+                "choose another --backbone.name"
             )
         self.channels, self.strides = list(channels[-levels:]), list(strides[-levels:])
         self.is_bgr = config.channel_order == "bgr"
@@ -96,6 +105,7 @@ class Backbone(nn.Module):
         return pyramid._replace(levels=tuple(self.dropout(level) for level in pyramid.levels))
 
     def forward(self, images: Tensor) -> FeaturePyramid:
+        """From `images [I,3,S,S]` to their features."""
         embeddings = self.aligned(images) if self.aligned else ()
         if self.is_bgr:
             images = images.flip(1)

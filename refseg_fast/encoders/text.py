@@ -18,7 +18,16 @@ TEXT_ENCODERS: dict[str, Callable[[TextConfig, int, int], nn.Module]] = {
 def build_text_encoder(
     config: TextConfig, vocabulary_size: int, channels: int, default: str = "gru"
 ) -> nn.Module:
-    """A module from tokens to `TextFeatures`. `default` is the model's own choice."""
+    """A module from tokens `[E,T]` to `TextFeatures` of width `channels`.
+
+    `default` names the encoder to build if the config names none.
+
+    Examples:
+        >>> from refseg_fast.encoders import TextConfig, build_text_encoder
+        >>> encoder = build_text_encoder(TextConfig(), vocabulary_size=100, channels=32)
+        >>> encoder(torch.tensor([[2, 3, 0]])).words.shape
+        torch.Size([1, 3, 32])
+    """
     if config.is_pretrained:
         return PretrainedTextEncoder(config, channels)
     name = config.encoder or default

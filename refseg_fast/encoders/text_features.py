@@ -11,14 +11,14 @@ from refseg_fast.settings import require_at_least
 
 @dataclass(kw_only=True)
 class TextConfig:
-    """The words.
+    """The text encoder.
 
     Attributes:
         encoder: gru, lstm, a pretrained model on the hub as OWNER/NAME, or a folder that holds one. By
             default, the model's own.
         max_words: Longer expressions are cut to this, and counted. A pretrained encoder counts its pieces.
         vectors: "random", "glove" (840B, downloaded once), a text or zip file, or "spacy:PIPELINE".
-        dimensions: Of a word vector. Pretrained vectors bring their own.
+        dimensions: The width of a word vector. Pretrained vectors bring their own.
         frozen: Whether the word vectors, or the pretrained encoder, stay as they are. By default, the
             encoder does and vectors do not.
         common_words: How many of a vector file's first words, its commonest, to keep beside the dataset's.

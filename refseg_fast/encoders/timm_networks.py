@@ -219,7 +219,9 @@ def _load_file(model: Any, path: Path, name: str) -> None:
     try:
         found = timm.models.load_state_dict(str(path), weights_only=True)
     except Exception as error:
-        raise InputError(f"{path} is not a file of plain weights (.safetensors or a state dict)") from error
+        raise InputError(
+            f"{path} is not a file of plain weights: save them as .safetensors or as a state dict"
+        ) from error
     classifier = model.pretrained_cfg["classifier"]
     found, wanted = (
         {

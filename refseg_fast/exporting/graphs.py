@@ -101,7 +101,10 @@ def as_onnx(
             optimizer.remove_unused_nodes(program.model)
     except torch.onnx.OnnxExporterError as error:
         cause = " ".join(str(error.__cause__ or error).split())[:300]
-        raise InputError(f"torch cannot export {type(model).__name__} to ONNX: {cause}") from error
+        raise InputError(
+            f"torch cannot export {type(model).__name__} to ONNX ({cause}): "
+            "rewrite that step, or predict with the checkpoint itself"
+        ) from error
     return _tidied(_folded(program.model_proto.SerializeToString()))
 
 

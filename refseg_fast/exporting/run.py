@@ -39,12 +39,16 @@ class Int8Config:
 
 
 class ExportReport(NamedTuple):
+    """What `export` returns."""
+
     folder: Path
+    """The exported folder, which `refseg_fast.load` opens."""
     difference: float
     """Between the float32 graphs' logits and the model's, as a share of the largest."""
     iou_before: float | None = None
-    """With int8: the checkpoint's mean IoU on the validation split, and then the export's."""
+    """With int8: the checkpoint's mean IoU on the validation split."""
     iou_after: float | None = None
+    """With int8: the export's, on the same split."""
 
 
 def export(
@@ -55,7 +59,22 @@ def export(
     int8: bool = False,
     **settings: Any,
 ) -> ExportReport:
-    """Writes the new folder `out`, once it has been checked. The keywords are the command's flags."""
+    """Writes a model as ONNX graphs with its tokenizer, once they have been checked against it.
+
+    It needs the extra `export`.
+
+    Args:
+        checkpoint: "starter", a run folder or its model.safetensors.
+        out: A new or an empty folder.
+        model: The class of a model of your own.
+        int8: Makes the large layers compute in 8 bits.
+        **settings: The flags that go with `--int8`, such as `data` and `max_loss`.
+
+    Examples:
+        >>> from refseg_fast.exporting import export
+        >>> export("runs/vlt-tiny", "exported").difference < 0.001
+        True
+    """
     names = list(settings)
     data = from_settings(DataConfig, take_settings(DataConfig, settings))
     config = from_settings(Int8Config, settings)

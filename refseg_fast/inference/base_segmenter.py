@@ -46,9 +46,24 @@ class BaseSegmenter:
     ) -> Prediction:
         """Segments what each text names.
 
-        The image is a path, an open file, a file's bytes, a PIL image, a uint8 array, a tensor, or what
-        `encode` returned. Unknown words and a cut to the word limit give a `PhraseWarning`, and are listed
-        in `result.phrases`.
+        Unknown words and a cut to the word limit give a `PhraseWarning`, and are listed in `result.phrases`.
+
+        Args:
+            image: A path, an open file, a file's bytes, a PIL image, a uint8 array `[H,W,3]`, a tensor, or
+                what `encode` returned. A tensor has its channels first or last, and is uint8 or from 0 to 1.
+            texts: One phrase, or E of them.
+            threshold: A pixel is in the mask if its probability is above this.
+
+        Returns:
+            The E masks at the image's own size, with their scores and boxes.
+
+        Raises:
+            InputError: The image cannot be read, or a phrase is blank or too long.
+
+        Examples:
+            >>> result = refseg_fast.load("runs/vlt-tiny").predict("photo.jpg", "red circle")
+            >>> result.masks.shape, result.masks.dtype
+            ((1, 128, 128), dtype('bool'))
         """
         check_threshold(threshold)
         phrases = self.read(texts)
@@ -62,6 +77,12 @@ class BaseSegmenter:
         """Does the work on an image once, so that later phrases on it are quick.
 
         Encode it again if you change the model's weights.
+
+        Examples:
+            >>> segmenter = refseg_fast.load("runs/vlt-tiny")
+            >>> photo = segmenter.encode("photo.jpg")
+            >>> [segmenter.predict(photo, text).mask(0).shape for text in ("circle", "square")]
+            [(128, 128), (128, 128)]
         """
         return self._encoded(read_image(image))
 

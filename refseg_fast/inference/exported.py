@@ -39,7 +39,10 @@ def _with_rows(plane: np.ndarray, count: int) -> np.ndarray:
 
 
 class ExportedSegmenter(BaseSegmenter):
-    """Runs on the CPU, one photo and one phrase at a time: engines are far faster at fixed sizes."""
+    """What `refseg_fast.load` returns for an exported folder. It predicts as a `Segmenter` does.
+
+    It runs on the CPU, one photo and one phrase at a time, as engines are far faster at fixed sizes.
+    """
 
     checkpoint: Export
     prediction_class = ExportedPrediction

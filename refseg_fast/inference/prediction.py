@@ -34,9 +34,17 @@ class Prediction:
     """The masks of E phrases on one image. They are kept small, and expanded to the image's size on access.
 
     In a notebook, it shows as a picture.
+
+    Examples:
+        >>> result = refseg_fast.load("runs/vlt-tiny").predict("photo.jpg", ["circle", "square"])
+        >>> result.boxes.shape, result.cutout(1).mode
+        ((2, 4), 'RGBA')
+        >>> len(result.with_threshold(0.7).save("predictions"))
+        2
     """
 
     phrases: Sequence[Phrase]
+    """Each has its `text`, and the `unknown_words` and `cut_words` that the model missed."""
     coarse: Tensor
     placement: Placement
     image: np.ndarray
@@ -54,7 +62,7 @@ class Prediction:
         return replace(self, threshold=threshold)
 
     def logits(self, index: int) -> Tensor:
-        """`[H,W]` for one phrase."""
+        """float32 `[H,W]` for one phrase. Their sigmoid is the probability."""
         return original_logits(self.coarse[index], self.placement, self.edges)
 
     def mask(self, index: int) -> np.ndarray:
@@ -67,12 +75,12 @@ class Prediction:
 
     @functools.cached_property
     def masks(self) -> np.ndarray:
-        """bool `[E,H,W]`."""
+        """bool `[E,H,W]`, at the image's own size."""
         return np.stack([self.mask(index) for index in range(len(self.phrases))])
 
     @functools.cached_property
     def probabilities(self) -> np.ndarray:
-        """float32 `[E,H,W]`."""
+        """float32 `[E,H,W]`: how likely each pixel is to belong to each phrase's object."""
         return np.stack([self.logits(index).sigmoid_().numpy() for index in range(len(self.phrases))])
 
     @functools.cached_property

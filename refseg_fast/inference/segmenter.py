@@ -1,6 +1,7 @@
 """`refseg_fast.load(path).predict(image, texts)`."""
 
 import copy
+import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,7 @@ from refseg_fast.inference.exported import ExportedSegmenter
 from refseg_fast.inference.logits import coarse_logits, explained_logits, image_features, logits_from
 from refseg_fast.inference.prediction import Prediction
 from refseg_fast.inference.replay import RepeatedLogits, padded_count
-from refseg_fast.models import Expressions
+from refseg_fast.models import Expressions, SegmentationModel
 from refseg_fast.models.registry import MODELS, ModelChoice
 from refseg_fast.text.tokenizer import Phrase
 
@@ -30,12 +31,26 @@ LEAST_SIDE_FOR_BFLOAT16 = 128
 
 
 class Segmenter(BaseSegmenter):
+    """A trained model with its tokenizer, which `refseg_fast.load` returns.
+
+    `model` is the torch module, and `precision` names the dtype that it computes in.
+    """
+
     checkpoint: Checkpoint
 
     def __init__(self, checkpoint: Checkpoint, device: torch.device, precision: str = "auto") -> None:
         self.checkpoint, self.tokenizer = checkpoint, checkpoint.tokenizer
-        self.model = checkpoint.model.place(device).eval()
+        checkpoint.model.place(device).eval()
         self._use(precision)
+
+    @property
+    def model(self) -> SegmentationModel:
+        """The torch module, in eval mode. It may be replaced, as by a compiled or an adapted one."""
+        return self.checkpoint.model
+
+    @model.setter
+    def model(self, model: SegmentationModel) -> None:
+        self.checkpoint = dataclasses.replace(self.checkpoint, model=model)
 
     def _use(self, precision: str) -> None:
         config, device = self.model.config, self.model.device
@@ -48,6 +63,7 @@ class Segmenter(BaseSegmenter):
         self._repeated = RepeatedLogits(self.model, precision) if wants_graphs(self.model, device) else None
 
     def with_precision(self, precision: str) -> "Segmenter":
+        """The same model in "float32", "bfloat16" or "float16". This segmenter stays as it is."""
         other = copy.copy(self)
         other._use(precision)
         return other
@@ -97,10 +113,22 @@ def load(
     """Opens the starter model, a run folder, its model.safetensors alone, or an exported folder.
 
     Args:
+        path: "starter", or one of those paths. The starter's first use downloads 900 MB of encoders.
         device: By default the GPU, if there is one. An export runs on the CPU.
         model: The class of a model of your own: nothing that a checkpoint names is imported.
         precision: float32, bfloat16 or float16. By default, the fastest that is known to keep the scores.
         engine: For an export, openvino or onnxruntime. By default, the first of them that is installed.
+
+    Returns:
+        A segmenter, whose `predict` takes a photo and phrases.
+
+    Raises:
+        InputError: The path holds no model, or a damaged one, or one from a later release.
+
+    Examples:
+        >>> segmenter = refseg_fast.load("runs/vlt-tiny", device="cpu")
+        >>> segmenter.predict("photo.jpg", ["red circle", "square on the left"]).masks.shape
+        (2, 128, 128)
     """
     if not is_export(path):
         if engine != "auto":

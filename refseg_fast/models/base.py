@@ -19,10 +19,10 @@ from refseg_fast.text.tokenizer import Expressions
 
 
 class Logits(NamedTuple):
-    """On the model's own grid."""
+    """What `expression_stage` returns for E expressions, on the model's own grid."""
 
     mask: Tensor
-    """`[E,1,h,w]`."""
+    """`[E,1,h,w]`, positive on the object."""
     auxiliary: Tensor | None = None
     """`[E,K,h,w]`, from further heads that only the loss reads."""
     attention: Any = None
@@ -35,7 +35,15 @@ class NoSettings:
 
 
 class SegmentationModel(nn.Module):
-    """A subclass sets `backbone` and `text`, and writes `image_stage` and `expression_stage`."""
+    """The base of VLT, of LSCM and of a model of your own.
+
+    A subclass sets `backbone` and `text`, and writes `image_stage` and `expression_stage`.
+
+    Args:
+        config: The model's settings. Those of its `head_config` are `config.head`.
+        vocabulary_size: How many token ids there are.
+        pretrained: Whether the backbone is to get the weights that the config names.
+    """
 
     head_config: ClassVar[type] = NoSettings
     """The dataclass of its own settings, which becomes `config.head`."""

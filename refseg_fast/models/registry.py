@@ -34,6 +34,9 @@ def find_model(choice: ModelChoice) -> type[SegmentationModel]:
 def _imported(path: str) -> object:
     if "." not in path:
         raise InputError(f"unknown model {path!r}: choose {', '.join(MODELS)} or your package.module.Class")
+    # `python -m` looks in the working folder, and a console command does not.
+    if (working_folder := str(Path.cwd())) not in sys.path:
+        sys.path.append(working_folder)
     try:
         return pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError) as error:
@@ -73,11 +76,28 @@ def stored_model(name: str, given: ModelChoice | None, origin: object) -> type[S
 
 
 def model_preset(model: ModelChoice, preset: str) -> ModelConfig:
+    """The settings of "vlt", "lscm" or a class of your own, in a preset such as "tiny" or "paper".
+
+    Examples:
+        >>> from refseg_fast.models import model_preset
+        >>> config = model_preset("lscm", "paper")
+        >>> config.image_size, config.head.channels
+        (320, 1000)
+    """
     architecture = find_model(model)
     settings = architecture.preset(preset) | {"model": model_name(architecture)}
     return ModelConfig.from_settings(architecture, settings)
 
 
 def build_model(config: ModelConfig, vocabulary_size: int, *, pretrained: bool = False) -> SegmentationModel:
-    """A new model. The backbone gets the weights that the config names only if `pretrained`."""
+    """A new model. The backbone gets the weights that the config names only if `pretrained`.
+
+    Examples:
+        >>> from refseg_fast.models import build_model, model_preset
+        >>> model = build_model(model_preset("vlt", "tiny"), vocabulary_size=100).eval()
+        >>> images = torch.zeros(1, 3, 64, 64, dtype=torch.uint8)
+        >>> tokens, parents = torch.tensor([[2, 3], [4, 0]]), torch.full((2, 2), -1)  # 0 is padding.
+        >>> model(images, tokens, parents, image_index=torch.tensor([0, 0])).shape
+        torch.Size([2, 1, 64, 64])
+    """
     return config.architecture(config, vocabulary_size, pretrained=pretrained)

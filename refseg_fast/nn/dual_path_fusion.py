@@ -10,7 +10,16 @@ from refseg_fast.ops.inputs import follow_autocast
 
 
 class DualPathFusion(nn.Module):
-    """LSCM's level fusion: one ConvLSTM from the deepest level to the shallowest and back."""
+    """LSCM's level fusion: one ConvLSTM from the deepest level to the shallowest and back.
+
+    Args:
+        channels: the width of every level, and of the result.
+
+    Examples:
+        >>> from refseg_fast.nn import DualPathFusion
+        >>> DualPathFusion(32)([torch.randn(2, 32, 20, 20) for _ in range(4)]).shape
+        torch.Size([2, 32, 20, 20])
+    """
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -24,7 +33,7 @@ class DualPathFusion(nn.Module):
         return [*range(level_count - 1, 0, -1), *range(level_count)]
 
     def forward(self, levels: Sequence[Tensor]) -> Tensor:
-        """The last hidden state. `levels` are `[B,C,H,W]` each, shallowest first."""
+        """From levels of one shape `[B,C,H,W]`, shallowest first, to the last hidden state `[B,C,H,W]`."""
         size, rows = levels[0].shape[2:], follow_autocast(*(as_rows(level) for level in levels))
         # On a GPU, one product over both inputs spares the pass that would add two.
         splits = rows[0].is_cpu and is_plain_conv(self.gates, 1) and self.gates.bias is None

@@ -15,12 +15,20 @@ class LinguisticContext(nn.Module):
     """LSCM Eq. 1-9: gathers the pixels into word nodes, mixes those along the tree, and distributes them.
 
     Args:
-        channels: of the multimodal features.
+        channels: the width of the multimodal features, in which image and sentence are already mixed.
+        word_channels: the width of the words.
         alpha: the weight of a pair of words that the tree does not join.
         layers: graph convolutions, each with its own weights and all with one adjacency.
         normalize: L2-normalises the gathered nodes and each distributed pixel.
         out_channels: adds a 1×1 projection of the result, at almost no cost: it is applied to the nodes.
         adaptive: each sentence takes as many of the layers as its tree has levels.
+
+    Examples:
+        >>> from refseg_fast.nn import LinguisticContext
+        >>> context = LinguisticContext(channels=64, word_channels=32)
+        >>> features, words = torch.randn(1, 64, 20, 20), torch.randn(1, 3, 32)
+        >>> context(features, words, torch.tensor([[2, 2, 2]])).shape
+        torch.Size([1, 64, 20, 20])
     """
 
     def __init__(
@@ -53,10 +61,18 @@ class LinguisticContext(nn.Module):
         word_mask: Tensor | None = None,
         return_attention: bool = False,
     ) -> Any:
-        """The context `[B,C,H,W]`. `parents` is `[B,T]`: each word's parent; a root's is itself or -1.
+        """Gives each pixel the context of the words that attend to it.
 
-        With `return_attention`, also each word's attention `[B,T,H,W]` and the adjacency `[B,T,T]`, which is
-        None without layers.
+        Args:
+            multimodal: `[B,C,H,W]`.
+            words: `[B,T,word_channels]`.
+            parents: integer `[B,T]`, each word's parent as a position along T. A root's is itself or -1.
+            word_mask: `[B,T]`, True for a real word.
+            return_attention: also returns each word's attention `[B,T,H,W]` and the adjacency `[B,T,T]`,
+                which is None without layers.
+
+        Returns:
+            The context, `[B,C,H,W]`, or `[B,out_channels,H,W]`.
         """
         if multimodal.dim() != 4 or multimodal.shape[1] != self.channels:
             expected = f"[B,{self.channels},H,W]"

@@ -13,7 +13,17 @@ from refseg_fast.ops.convolve import upsampled_conv2d
 
 
 class MaskDecoder(nn.Module):
-    """VLT's mask decoder: from maps `[B,in_channels,H,W]` to logits `[B,1,4H,4W]`."""
+    """VLT's mask decoder: three 3×3 convolutions with two upsamplings between them, and a 1×1 readout.
+
+    Args:
+        in_channels: how many maps it reads. In VLT, each query gives one.
+        channels: the width of its convolutions.
+
+    Examples:
+        >>> from refseg_fast.nn import MaskDecoder
+        >>> MaskDecoder(in_channels=16, channels=32)(torch.randn(2, 16, 13, 13)).shape
+        torch.Size([2, 1, 52, 52])
+    """
 
     def __init__(self, in_channels: int, channels: int = 256) -> None:
         super().__init__()
@@ -23,6 +33,7 @@ class MaskDecoder(nn.Module):
         self.logit = nn.Conv2d(channels, 1, 1)
 
     def forward(self, maps: Tensor) -> Tensor:
+        """From maps `[B,in_channels,H,W]` to logits `[B,1,4H,4W]`."""
         with cast_together(self, maps):
             features = self.first(maps.contiguous(memory_format=torch.channels_last))
             return _upsampled_block(self.third, _upsampled_block(self.second, features), self.logit)

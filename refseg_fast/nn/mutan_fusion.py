@@ -11,7 +11,18 @@ class MutanFusion(nn.Module):
     """LSCM's multimodal feature: n(tanh(Σ over heads of tanh(Lin(vision)) ⊙ tanh(Lin(sentence)))).
 
     Args:
+        vision_channels: the width of the image features.
+        sentence_channels: the width of the sentence's vector.
+        channels: the width of the result.
+        heads: how many products are summed.
         length: the L2 norm that n gives each pixel.
+
+    Examples:
+        >>> from refseg_fast.nn import MutanFusion
+        >>> fusion = MutanFusion(vision_channels=48, sentence_channels=32, channels=64)
+        >>> vision, sentences = torch.randn(1, 48, 20, 20), torch.randn(3, 32)
+        >>> fusion(vision, sentences, image_index=torch.tensor([0, 0, 0])).shape
+        torch.Size([3, 64, 20, 20])
     """
 
     float32_layers = ("sentence_heads",)
@@ -25,7 +36,16 @@ class MutanFusion(nn.Module):
         self.sentence_heads = nn.Linear(sentence_channels, heads * channels)
 
     def forward(self, vision: Tensor, sentence: Tensor, *, image_index: Tensor | None = None) -> Tensor:
-        """From `vision [I,Cv,H,W]` and `sentence [E,Cs]` to `[E,C,H,W]`."""
+        """Mixes each of E sentences into every pixel of its image.
+
+        Args:
+            vision: `[I,vision_channels,H,W]`.
+            sentence: `[E,sentence_channels]`.
+            image_index: integer `[E]`, each sentence's image. Without it, I must equal E.
+
+        Returns:
+            `[E,channels,H,W]`.
+        """
         if image_index is None:
             if vision.shape[0] != sentence.shape[0]:
                 raise ValueError(

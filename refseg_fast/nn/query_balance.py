@@ -7,7 +7,16 @@ from refseg_fast.nn.layers import call
 
 
 class QueryBalance(nn.Module):
-    """VLT's query balance: scales each response by a confidence that it fits its query."""
+    """VLT's query balance: scales each response by a confidence that it fits its query.
+
+    Args:
+        channels: the width of the queries and the responses.
+
+    Examples:
+        >>> from refseg_fast.nn import QueryBalance
+        >>> QueryBalance(64)(torch.randn(2, 16, 64), torch.randn(2, 16, 64)).shape
+        torch.Size([2, 16, 64])
+    """
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -16,7 +25,16 @@ class QueryBalance(nn.Module):
         )
 
     def forward(self, queries: Tensor, responses: Tensor, *, return_confidence: bool = False) -> Any:
-        """The scaled responses `[B,Q,C]`; with `return_confidence`, also the confidences `[B,Q]`."""
+        """Weighs the responses.
+
+        Args:
+            queries: `[B,Q,C]`.
+            responses: `[B,Q,C]`, what the transformer's decoder made of the queries.
+            return_confidence: also returns the confidences `[B,Q]`, from 0 to 1.
+
+        Returns:
+            The scaled responses, `[B,Q,C]`.
+        """
         confidence = call(self.confidence, torch.cat([queries, responses], -1))
         balanced = responses * confidence
         return (balanced, confidence[..., 0]) if return_confidence else balanced

@@ -14,9 +14,15 @@ class QueryGeneration(nn.Module):
     """VLT Eq. 1-3: reads the sentence in `num_queries` ways, each guided by the image.
 
     Args:
-        channels: of the image features and the queries.
+        channels: the width of the image features and the queries.
         grid_size: the image features' height and width, or one number for both.
-        word_channels: of the words, if that is not `channels`.
+        word_channels: the width of the words, if that is not `channels`.
+
+    Examples:
+        >>> from refseg_fast.nn import QueryGeneration
+        >>> generation = QueryGeneration(channels=64, grid_size=13, word_channels=32)
+        >>> generation(torch.randn(2, 64, 13, 13), torch.randn(2, 5, 32)).shape
+        torch.Size([2, 16, 64])
     """
 
     def __init__(
@@ -45,7 +51,18 @@ class QueryGeneration(nn.Module):
         image_index: Tensor | None = None,
         return_attention: bool = False,
     ) -> Any:
-        """The queries `[E,Q,C]`; with `return_attention`, also their weights over the words, `[E,Q,T]`."""
+        """Makes the queries of E expressions on I images.
+
+        Args:
+            vision: `[I,C,H,W]`, on the grid that the module was built for.
+            words: `[E,T,word_channels]`.
+            word_mask: `[E,T]`, True for a real word.
+            image_index: integer `[E]`, each expression's image. Without it, I must equal E.
+            return_attention: also returns each query's weights over the words, `[E,Q,T]`.
+
+        Returns:
+            The queries, `[E,Q,C]`.
+        """
         with cast_together(self, vision):
             results = self.expression_stage(self.image_stage(vision), words, word_mask, image_index)
         return results if return_attention else results[0]

@@ -25,7 +25,15 @@ def attend(
     word_mask: Tensor | None = None,
     scale: float | None = None,
 ) -> Tensor:
-    """The output of `query_attention` alone. A CPU runs the same kernel, and other devices torch's SDPA."""
+    """The output `[B,Q,D]` of `query_attention` alone, for the same arguments.
+
+    A CPU runs the same kernel, and other devices run torch's `scaled_dot_product_attention`.
+
+    Examples:
+        >>> queries, words = torch.randn(2, 8, 16, 32), torch.randn(2, 8, 5, 32)  # Eight heads.
+        >>> ops.attend(queries, words, words).shape
+        torch.Size([2, 8, 16, 32])
+    """
     return _OPERATOR(*checked_inputs("attend", queries, keys, values, word_mask, scale))
 
 

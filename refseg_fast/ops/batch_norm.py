@@ -34,6 +34,11 @@ def batch_norm(
     Returns:
         The result, `[B,N,C]` or with a readout `[B,N,1]`; and the channels' means and biased variances,
         `[2,C]` in float32, which carry no gradient.
+
+    Examples:
+        >>> rows, statistics = ops.batch_norm(torch.randn(2, 100, 32), torch.ones(32), torch.zeros(32))
+        >>> rows.shape, statistics.shape
+        (torch.Size([2, 100, 32]), torch.Size([2, 32]))
     """
     weight, bias = check_per_channel("batch_norm", rows, weight, bias)
     # An operator's differentiable inputs are never None, so an empty tensor stands for no readout.

@@ -24,7 +24,12 @@ class Kernel:
 
 
 def backend_for(operator: str | Callable[..., Any], *inputs: Tensor | None, **options: Any) -> str:
-    """The backend that `operator(*inputs, **options)` would take. The operator may be given by name."""
+    """The backend that `operator(*inputs, **options)` would take. The operator may be given by name.
+
+    Examples:
+        >>> ops.backend_for(ops.gather, torch.randn(2, 5, 64), torch.randn(2, 100, 64))
+        'cpu'
+    """
     name = operator if isinstance(operator, str) else operator.__name__
     if name == "tree_adjacency":
         name, inputs = "propagate", (*inputs[:2], *inputs[1:])

@@ -30,6 +30,13 @@ def conv_lstm_cell(
 
     Returns:
         The hidden state and the new cell, each `[B,N,C]`.
+
+    Examples:
+        >>> gates, cell = torch.randn(2, 100, 4 * 32), torch.zeros(2, 100, 32)
+        >>> parameters = torch.ones(5, 32), torch.zeros(5, 32), torch.zeros(3, 32)
+        >>> hidden, cell = ops.conv_lstm_cell(gates, cell, *parameters)
+        >>> hidden.shape
+        torch.Size([2, 100, 32])
     """
     gates, cell = follow_autocast(gates, cell)
     given = [rows for rows in (gains, biases, peepholes) if rows is not None]

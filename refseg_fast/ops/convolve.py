@@ -33,6 +33,14 @@ def convolve(
         weight: `[D,K,K,C]`. It need not be cast for half precision.
         bias: `[D]`.
         upsample: doubles the image first, by repeating its pixels. It needs K = 3, and no stride or dilation.
+
+    Returns:
+        `[B,H,W,D]`, with H and W divided by the stride and rounded up, or doubled by `upsample`.
+
+    Examples:
+        >>> layer = torch.nn.Conv2d(16, 32, 3, padding=1)
+        >>> ops.convolve(torch.randn(2, 26, 26, 16), layer.weight.permute(0, 2, 3, 1), layer.bias).shape
+        torch.Size([2, 26, 26, 32])
     """
     pixels, weight = _checked("convolve", pixels, weight, stride, dilation)
     if upsample and (weight.shape[1], stride, dilation) != (3, 1, 1):
@@ -62,6 +70,17 @@ def frozen_convolve(
     """`convolve` and then `frozen_norm`, in one pass. The shortcut has the result's shape and dtype.
 
     The kernel has no backward, so a call that needs gradients runs the formula.
+
+    Args:
+        pixels: `[B,H,W,C]`.
+        weight: `[D,K,K,C]`.
+        mean: `[D]`, like the variance, the gain and the bias.
+
+    Examples:
+        >>> pixels, weight = torch.randn(2, 26, 26, 16), torch.randn(32, 3, 3, 16)
+        >>> zeros, ones = torch.zeros(32), torch.ones(32)
+        >>> ops.frozen_convolve(pixels, weight, zeros, ones, ones, zeros, stride=2).shape
+        torch.Size([2, 13, 13, 32])
     """
     pixels, weight = _checked("frozen_convolve", pixels, weight, stride, dilation)
     if shortcut is not None and (

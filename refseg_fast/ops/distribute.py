@@ -26,6 +26,10 @@ def distribute(
 
     Returns:
         `pixels [B,N,C]` = attentionᵀ·nodes, in the nodes' dtype.
+
+    Examples:
+        >>> ops.distribute(torch.rand(2, 5, 100), torch.randn(2, 5, 64)).shape
+        torch.Size([2, 100, 64])
     """
     (nodes,) = follow_autocast(nodes)
     a, n = attention.shape, nodes.shape

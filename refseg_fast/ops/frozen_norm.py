@@ -36,6 +36,14 @@ def frozen_norm(
         shortcut: `[B,N,C]`.
         slope: of the activation below zero: 0 is ReLU, and 1 none.
         shortcut_last: adds the shortcut after the activation (Darknet), and not before it (ResNet).
+
+    Returns:
+        `[B,N,C]`.
+
+    Examples:
+        >>> zeros, ones = torch.zeros(32), torch.ones(32)
+        >>> ops.frozen_norm(torch.randn(2, 100, 32), zeros, ones, ones, zeros, slope=0).shape
+        torch.Size([2, 100, 32])
     """
     vectors = check_per_channel("frozen_norm", rows, mean, variance, weight, bias)
     if shortcut is not None:

@@ -27,6 +27,11 @@ def gather(
     Returns:
         `nodes [B,T,C]` = attention·pixels, and `attention [B,T,N]` = softmax(scale·words·pixelsᵀ), which is
         float32 for half-precision inputs too.
+
+    Examples:
+        >>> nodes, attention = ops.gather(torch.randn(2, 5, 64), torch.randn(2, 100, 64))
+        >>> nodes.shape, attention.shape
+        (torch.Size([2, 5, 64]), torch.Size([2, 5, 100]))
     """
     words, pixels = follow_autocast(words, pixels)
     w, p = words.shape, pixels.shape

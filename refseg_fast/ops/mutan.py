@@ -23,6 +23,11 @@ def mutan(vision: Tensor, language: Tensor, image_index: Tensor, *, length: floa
 
     Returns:
         `[E,N,C]`.
+
+    Examples:
+        >>> vision, language = torch.randn(1, 100, 5 * 32), torch.randn(3, 5, 32)  # One image, three phrases.
+        >>> ops.mutan(vision, language, torch.tensor([0, 0, 0])).shape
+        torch.Size([3, 100, 32])
     """
     vision, language = follow_autocast(vision, language)
     v, s = vision.shape, language.shape

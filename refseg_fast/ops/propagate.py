@@ -46,6 +46,12 @@ def propagate(
     Returns:
         `mixed [B,T,D]` = (adjacency + I)·nodes, and `adjacency [B,T,T]`: softmax(scale·queries·keysᵀ) times
         each pair's weight, not renormalised.
+
+    Examples:
+        >>> nodes, parents = torch.randn(1, 3, 64), torch.tensor([[2, 2, 2]])  # "the golden dog"
+        >>> mixed, adjacency = ops.propagate(nodes, nodes, nodes, parents)
+        >>> mixed.shape, adjacency.shape
+        (torch.Size([1, 3, 64]), torch.Size([1, 3, 3]))
     """
     queries, keys, nodes = follow_autocast(queries, keys, nodes)
     shape = tuple(queries.shape)
@@ -72,7 +78,13 @@ def tree_adjacency(
     alpha: float = 0.1,
     scale: float | None = None,
 ) -> Tensor:
-    """The adjacency of `propagate` alone, `[B,T,T]`."""
+    """The adjacency `[B,T,T]` of `propagate` alone, from `queries` and `keys` `[B,T,C]` and `parents [B,T]`.
+
+    Examples:
+        >>> nodes, parents = torch.zeros(1, 3, 8), torch.tensor([[2, 2, 2]])
+        >>> ops.tree_adjacency(nodes, nodes, parents)[0, 0]  # Only word 2 is joined to word 0.
+        tensor([0.0333, 0.0333, 0.3333])
+    """
     no_nodes = queries.detach()[..., :0]
     return propagate(queries, keys, no_nodes, parents, word_mask=word_mask, alpha=alpha, scale=scale)[1]
 

@@ -31,6 +31,12 @@ def query_attention(
 
     Returns:
         `output [B,Q,D]` = weights·values, and `weights [B,Q,T]` = softmax(scale·queries·keysᵀ).
+
+    Examples:
+        >>> queries, words = torch.randn(2, 16, 64), torch.randn(2, 5, 64)
+        >>> output, weights = ops.query_attention(queries, words, words)
+        >>> output.shape, weights.shape
+        (torch.Size([2, 16, 64]), torch.Size([2, 16, 5]))
     """
     return _OPERATOR(*checked_inputs("query_attention", queries, keys, values, word_mask, scale))
 

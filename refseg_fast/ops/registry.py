@@ -47,6 +47,11 @@ def use_backend(name: str | None) -> Iterator[None]:
 
     A call that the named backend's kernel cannot take raises `BackendError`. An operator for which that
     backend has no kernel runs its formula. A backward takes its forward's backend.
+
+    Examples:
+        >>> with ops.use_backend("torch"):
+        ...     ops.backend_for("gather", torch.randn(2, 5, 64), torch.randn(2, 100, 64))
+        'torch'
     """
     if name is not None and name != "torch" and name not in BACKENDS:
         raise ValueError(f"unknown backend {name!r}: choose from {', '.join([*BACKENDS, 'torch'])}")

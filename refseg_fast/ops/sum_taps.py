@@ -15,6 +15,10 @@ def sum_taps(taps: Tensor) -> Tensor:
     """From each input pixel's product with each of the nine taps, `[B,H,W,9·C]`, to `[B,2H,2W,C]`.
 
     Taking the products before the upsampling needs a quarter of the multiplications.
+
+    Examples:
+        >>> ops.sum_taps(torch.randn(2, 13, 13, 9 * 16)).shape
+        torch.Size([2, 26, 26, 16])
     """
     if taps.dim() != 4 or taps.shape[3] % 9 or not taps.is_floating_point():
         raise shape_error("sum_taps", "floating taps [B,H,W,9·C]", taps)

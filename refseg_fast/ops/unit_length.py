@@ -22,6 +22,10 @@ def unit_length(rows: Tensor, *, length: float = 1.0, appended: Tensor | None = 
 
     Returns:
         `[B,N,C+K]`.
+
+    Examples:
+        >>> ops.unit_length(torch.tensor([[[3.0, 4.0]]]))
+        tensor([[[0.6000, 0.8000]]])
     """
     if rows.dim() != 3 or not rows.is_floating_point():
         raise shape_error("unit_length", "floating rows [B,N,C]", rows)

@@ -16,7 +16,20 @@ from refseg_fast.ops.operator import Operator
 def word_linear(
     words: Tensor, weight: Tensor, *, word_mask: Tensor | None = None, transposed: bool = False
 ) -> Tensor:
-    """`words [B,T,C]` times weightᵀ, as in `F.linear`; or with `transposed`, times the weight itself."""
+    """A linear layer without a bias, which is quick on a few words and skips the padded ones.
+
+    Args:
+        words: `[B,T,C]`.
+        weight: `[D,C]`, as in `F.linear`, or `[C,D]` with `transposed`.
+        word_mask: `[B,T]`, True for a real word.
+
+    Returns:
+        `[B,T,D]`.
+
+    Examples:
+        >>> ops.word_linear(torch.randn(2, 5, 64), torch.randn(32, 64)).shape
+        torch.Size([2, 5, 32])
+    """
     words, weight = follow_autocast(words, weight)
     if words.dim() != 3 or weight.dim() != 2 or words.shape[2] != weight.shape[0 if transposed else 1]:
         raise shape_error("word_linear", "words [B,T,C] and a weight that fits them", words, weight)

@@ -90,6 +90,13 @@ def twin(module: _Module) -> _Module:
 
     `module` may also be a model of your own that holds ours. The twin starts in the original's train or eval
     mode. Wrap or replace layers before this call, and compile after it.
+
+    Examples:
+        >>> from refseg_fast.nn import MaskDecoder
+        >>> from refseg_fast.reference import twin
+        >>> decoder, maps = MaskDecoder(16, 32).eval(), torch.randn(2, 16, 13, 13)
+        >>> torch.allclose(decoder(maps), twin(decoder)(maps), atol=1e-4)
+        True
     """
     if "forward" in vars(module) and any(_fast_class(part) for part in module.modules()):
         raise TypeError(f"this {type(module).__name__} is compiled or patched: take the twin before that")

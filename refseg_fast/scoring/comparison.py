@@ -33,7 +33,23 @@ class Run(NamedTuple):
 def compare(
     predictors: Mapping[str, Predictor], samples: Iterable[Sample], page: str | Path, **options: Any
 ) -> dict[str, Scores]:
-    """Scores each named function or segmenter as `score` does, and writes the page of `evaluate --page`."""
+    """Scores each named function or segmenter as `score` does, and writes the page of `evaluate --page`.
+
+    Args:
+        predictors: What `score` takes, by the names that the page shows.
+        samples: What `open_dataset` returns, or any of those samples.
+        page: A new HTML file.
+        **options: The keywords of `score`.
+
+    Returns:
+        Each one's scores, by its name.
+
+    Examples:
+        >>> from refseg_fast.scoring import compare
+        >>> samples = refseg_fast.open_dataset(None, split="val")[:16]
+        >>> list(compare({"VLT": refseg_fast.load("runs/vlt-tiny")}, samples, "scores.html"))
+        ['VLT']
+    """
     if not isinstance(predictors, Mapping) or not predictors:
         raise InputError('give what is compared by name, as in {"mine": predict}')
     path = page_path(page, options.get("shuffle_sentences", False))

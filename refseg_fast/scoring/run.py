@@ -53,9 +53,22 @@ def evaluate(
     on_scores: Callable[[Scores], None] | None = None,
     **settings: Any,
 ) -> list[Scores]:
-    """Each split's scores, run by run, as `evaluate --json` prints them. The keywords are its flags.
+    """Does what the `evaluate` command does. The keywords are its flags.
 
-    `on_scores` gets each of them as soon as it is known, in the first process alone.
+    Args:
+        checkpoint: "starter", a run folder or an export, or a list of them.
+        masks: A folder with one `ID.png` for each phrase, or a list of such folders.
+        on_scores: Gets each result as soon as it is known, in the first process alone.
+        **settings: The other flags, such as `data`, `dataset` and `protocol`.
+
+    Returns:
+        Each split's scores, run by run, as `evaluate --json` prints them.
+
+    Examples:
+        >>> from refseg_fast.scoring import evaluate
+        >>> (scores,) = evaluate("runs/vlt-tiny", split="val", device="cpu")
+        >>> scores["split"], scores["protocol"]
+        ('val', 'standard')
     """
     data = from_settings(DataConfig, take_settings(DataConfig, settings))
     config = from_settings(ScoringConfig, settings)

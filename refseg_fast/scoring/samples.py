@@ -38,22 +38,27 @@ class Sample:
 
     @property
     def id(self) -> str:
+        """Unique in its dataset. `evaluate --masks` looks for a PNG of this name."""
         return self.expression.id
 
     @property
     def text(self) -> str:
+        """The phrase."""
         return self.expression.text
 
     @property
     def no_target(self) -> bool:
+        """Whether the phrase names nothing in the photo."""
         return self.expression.no_target
 
     @property
     def made(self) -> bool:
+        """Whether the phrase was made from a category's name."""
         return self.expression.made
 
     @property
     def columns(self) -> Mapping[str, str]:
+        """Its category and the table's extra columns, by which scores can be grouped."""
         return self.expression.columns
 
     @functools.cached_property
@@ -153,10 +158,22 @@ def open_dataset(
     parser: str = RULES,
     division: Division = "by_content",
 ) -> Samples:
-    """Opens what `--data` takes, or with None the generated shapes. Without `split`, all of it.
+    """Opens a dataset as a sequence of samples, one for each phrase.
 
-    `made` adds the phrases that are made from category names. A model's `parser` spares `score` the parsing,
-    and a run's `division` finds the part that it held out of a dataset without splits.
+    Args:
+        path: A file or a folder that `--data` takes, or several. None is the generated shapes.
+        dataset: Which of the folder's datasets, such as "refcoco+".
+        split_by: Whose division of RefCOCO into splits, such as "umd".
+        split: Such as "val". Without it, all of the data, the training split included.
+        made: Adds the phrases that are made from category names.
+        skip_broken: Leaves out the samples whose files are missing or broken.
+        parser: A model's `tokenizer.parser`, which spares `score` from parsing the phrases again.
+        division: A run's rule for holding out a part of a dataset that has no splits.
+
+    Examples:
+        >>> sample = refseg_fast.open_dataset(None, split="val")[0]
+        >>> sample.image.shape, sample.mask.shape
+        ((128, 128, 3), (128, 128))
     """
     settings = {"data": path, "dataset": dataset, "split_by": split_by, "skip_broken": skip_broken}
     config = from_settings(DataConfig, settings)

@@ -42,7 +42,7 @@ def score(
     across_processes: bool = False,
     **settings: Any,
 ) -> Scores:
-    """The scores that `evaluate --json` prints.
+    """Scores a segmenter, or any function from a photo and phrases to masks.
 
     Args:
         predict: A segmenter, or a function from a uint8 photo `[H,W,3]` and a list of its E phrases to
@@ -51,7 +51,17 @@ def score(
         by: Columns to group the scores by, besides "category".
         per_expression: Adds "results", a dict for each sample in their order.
         across_processes: Shares the work in a process group. Each process must call with the same samples.
-        settings: `protocol`, `shuffle_sentences`; for a checkpoint, `precision`, `batch_size`, `workers`.
+        **settings: `protocol`, `shuffle_sentences`; for a segmenter, `precision`, `batch_size`, `workers`.
+
+    Returns:
+        What `evaluate --json` prints, such as "mean_iou" and "overall_iou".
+
+    Examples:
+        >>> def nothing(image, texts):
+        ...     return np.zeros((len(texts), *image.shape[:2]), bool)
+        >>> scores = refseg_fast.score(nothing, refseg_fast.open_dataset(None, split="val")[:16])
+        >>> scores["samples"], scores["mean_iou"]
+        (16, 0.0)
     """
     config, checkpoint = from_settings(ScoringConfig, settings), _checkpoint_of(predict)
     check_predictor(predict, config)
@@ -79,7 +89,7 @@ def _checkpoint_of(predict: Predictor) -> Checkpoint | None:
     """For a plain segmenter, whose model takes several photos at a time. A subclass may answer otherwise."""
     if type(predict) is not Segmenter:
         return None
-    return dataclasses.replace(predict.checkpoint, model=predict.model, tokenizer=predict.tokenizer)
+    return dataclasses.replace(predict.checkpoint, tokenizer=predict.tokenizer)
 
 
 def check_predictor(predict: Predictor, config: ScoringConfig) -> None:

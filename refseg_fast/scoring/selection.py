@@ -83,7 +83,7 @@ def as_split(samples: Iterable[Sample], parser: str | None) -> tuple[Split, np.n
 def checked_samples(samples: Iterable[Sample]) -> list[Sample]:
     chosen: list[Sample] = [samples] if isinstance(samples, Sample) else list(samples)
     if not chosen:
-        raise InputError("there are no samples to score")
+        raise InputError("there are no samples to score: give at least one")
     if not all(isinstance(sample, Sample) for sample in chosen):
         raise InputError("samples must be what refseg_fast.open_dataset returns, or a list of some of those")
     return chosen

@@ -94,5 +94,6 @@ def spacy_pipeline(parser: str) -> Any:
         return spacy.load(TREES, exclude=["tagger", "attribute_ruler", "lemmatizer", "ner", "senter"])
     except OSError:
         raise InputError(
-            f"LSCM needs spaCy's parser: install it with `python -m spacy download {TREES}`"
+            f"dependency trees, which LSCM reads, need spaCy's parser: "
+            f"install it with `python -m spacy download {TREES}`"
         ) from None

@@ -77,7 +77,9 @@ def _read_spacy(name: str, selection: _Selection) -> None:
             raise OSError
         vocabulary = spacy.load(name).vocab
     except OSError:
-        raise InputError(f"spaCy has no pipeline {name}: `python -m spacy download {name}`") from None
+        raise InputError(
+            f"spaCy has no pipeline {name}: install it with `python -m spacy download {name}`"
+        ) from None
     for key, row in vocabulary.vectors.key2row.items():
         if word := selection.word_for(vocabulary.strings[key]):
             selection.vectors[word] = np.array(vocabulary.vectors.data[row])

@@ -39,21 +39,22 @@ class RunConfig:
     """The run.
 
     Attributes:
-        preset: The source of every default: tiny, small, base or paper. It is tiny without --data, and
+        preset: A named set of defaults: tiny, small, base or paper. It is tiny without --data, and
             base with it. A model of your own, and --init from another preset, get small.
         out: The run folder. By default a new one under runs/.
-        epochs: The schedule's length, in place of the recipe's.
+        epochs: How many times to go through the data, in place of the recipe's own length.
         max_steps: Stops at this step. A run stopped early can be resumed with a larger number.
-        seed: For the first weights, the order of the data, augmentation and dropout.
+        seed: Decides the first weights, the order of the data, augmentation and dropout.
         resume: Continues the run in --out, or the latest one under runs/.
         init: A checkpoint to fine-tune, or starter. It sets the model, and its score is the one to beat.
         train_split: The split to learn from.
         val_split: The split that picks the best weights.
-        device: auto, cpu, cuda or cuda:N.
-        precision: Of training; auto takes half precision where the hardware gains. Validation is in float32.
-        accumulate: Passes into which each process cuts its batch, to save memory.
-        workers: Loading processes. By default, as suits the device.
-        compile: Compiles the model, with CUDA graphs on a GPU. The first steps take minutes.
+        device: cpu, cuda or cuda:N. auto takes the GPU, if there is one.
+        precision: The precision of training. auto takes half precision where the hardware gains by it.
+            Validation is always in float32.
+        accumulate: Cuts each batch into this many passes, to save memory.
+        workers: How many processes load the photos. By default, as suits the device.
+        compile: Compiles the model with torch.compile. The first steps take minutes.
         save_minutes: The longest time between two saves of the state.
         feature_cache_gb: The most disk space for a frozen backbone's features; 0 turns their cache off.
             By default 20 for photos on a CPU, and else 0.

@@ -15,11 +15,11 @@ class Recipe:
         batch_size: Expressions per step, over all processes and accumulation.
         expressions_per_image: Up to this many of a batch's expressions share one pass over their image.
         one_per_object: An epoch draws one expression of each object, not all of them.
-        epochs: The schedule's length, unless min_steps is longer.
-        min_steps: The schedule's least length.
+        epochs: The schedule's length in passes over the data, unless min_steps is longer.
+        min_steps: The schedule's least length, in steps.
         optimizer: With adam, weight decay is an L2 term of the loss. With adamw it is decoupled. muon is
             adamw with orthogonal updates for the head's matrices, and learns more in few steps.
-        learning_rate: At its peak.
+        learning_rate: The learning rate at its peak.
         encoder_rate: The share of the learning rate at which a pretrained transformer, or any encoder from
             the hub or a folder, is fine-tuned.
         schedule: cosine, after a warm-up; tenths, at 80% and 90%; or polynomial, of power 0.9 toward 1e-5.
@@ -27,13 +27,13 @@ class Recipe:
         decay_linear: Whether linear layers decay, as convolutions do.
         sum_pixels: Sums the cross-entropy over the pixels, as the papers' releases do, in place of the mean.
         loss_stride: The loss is taken at this many times below the input's size, which saves time.
-        dice: The weight of a Dice term.
+        dice: The weight of the Dice loss, which is added to the cross-entropy.
         level_weight: The weight of each auxiliary head (LSCM's per-level ones). The mask has the rest.
-        clip_norm: The gradient's largest norm.
+        clip_norm: A longer gradient is scaled down to this norm.
         augment: Random zoom and shift, and mirroring with "left" and "right" exchanged.
         views: Augmentation takes turns with this many views of each image, so that their features can be
             cached. With null, every view is new.
-        validations: How many, evenly spaced over the schedule.
+        validations: How many times the model is validated, evenly spaced over the schedule.
     """
 
     batch_size: int = 32

@@ -30,8 +30,12 @@ ACCELERATE_PRECISIONS = {"float32": "no", "bfloat16": "bf16", "float16": "fp16"}
 
 
 class TrainingResult(NamedTuple):
+    """What `train` returns."""
+
     folder: Path
+    """The run folder, which `refseg_fast.load` opens."""
     step: int
+    """The last step that was taken."""
     scores: dict[str, Any] | None
     """The best weights' validation scores, as in metrics.json. None in every process but the first."""
     stopped_by: int = 0
@@ -41,7 +45,21 @@ class TrainingResult(NamedTuple):
 
 
 def train(**settings: Any) -> TrainingResult:
-    """Trains as the command does. The keywords are a YAML file's keys, and `model` may be your own class."""
+    """Does what the `train` command does.
+
+    Args:
+        **settings: The keys of a YAML file: a flag such as `--lscm.alpha 0.3` is `lscm={"alpha": 0.3}`.
+            `model` may be a class of your own.
+
+    Returns:
+        The run's folder, its last step and its best scores. Ctrl-C saves the state and returns too.
+
+    Examples:
+        >>> from refseg_fast.training import train
+        >>> run = train(model="lscm", lscm={"alpha": 0.3}, max_steps=2, device="cpu")
+        >>> run.folder.name, run.step
+        ('lscm-tiny', 2)
+    """
     return run_training(resolve_config(settings))
 
 
@@ -161,7 +179,7 @@ def _accelerator(config: TrainConfig, device: torch.device, precision: str) -> A
         if "already been initialized" not in str(error):
             raise
         raise InputError(
-            "accelerate keeps a process's first device and precision: use those, or start a new process"
+            "this process has trained with another device or precision: use those, or start a new process"
         ) from error
 
 

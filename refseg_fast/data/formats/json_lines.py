@@ -57,7 +57,9 @@ def _lines(file: Path) -> Iterator[str]:
     except UnicodeDecodeError:
         raise InputError(f"{file} is not UTF-8 text: save it as UTF-8") from None
     except OSError as error:
-        raise InputError(f"{file} cannot be read ({error.strerror})") from None
+        raise InputError(
+            f"{file} cannot be read ({error.strerror}): check its path and permissions"
+        ) from None
 
 
 def _parsed(line: str) -> Entry:

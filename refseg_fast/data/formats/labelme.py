@@ -52,7 +52,9 @@ class LabelMeSource(FileSource):
                 annotations.append(error)
             except (AttributeError, LookupError, TypeError, ValueError, OverflowError) as error:
                 problem = f"{error} is missing" if isinstance(error, KeyError) else error
-                annotations.append(InputError(f"{file} is not a whole LabelMe file ({problem})"))
+                annotations.append(
+                    InputError(f"{file} is not a whole LabelMe file ({problem}): save it again")
+                )
         return annotations, counted(counts) + self.other_splits(split)
 
     def _read_file(self, file: Path, counts: collections.Counter[str]) -> list[Annotation]:

@@ -28,6 +28,12 @@ class LSCMImageFeatures(NamedTuple):
 
 
 class LSCM(SegmentationModel):
+    """Linguistic structure guided context modelling, of Hui et al. (ECCV 2020).
+
+    Unlike `VLT`, it reads `parents`. In training mode, each level adds an auxiliary map to the result.
+    `config.head` is an `LSCMConfig`.
+    """
+
     head_config = LSCMConfig
     section = "lscm"
     presets = PRESETS

@@ -10,16 +10,16 @@ class VLTConfig:
     """VLT's layers.
 
     Attributes:
-        channels: The width C.
+        channels: The width of the image features, the words and the queries.
         stride: Pixels of the input per cell of the grid.
         num_queries: How many queries are generated or learned.
-        queries: From the query generation module, the words themselves, or fixed learned vectors.
+        queries: Where the queries come from: the query generation module, the words, or learned vectors.
         balance: Whether the query balance module is used.
         attention: False puts seven 3x3 convolutions in place of all the attention parts.
-        layers: Of the transformer's encoder, and of its decoder.
-        heads: Of the transformer.
+        layers: How many layers the transformer's encoder has, and its decoder.
+        heads: How many attention heads the transformer has.
         feed_forward: The width of the transformer's feed-forward layers.
-        dropout: On each transformer sub-layer's output.
+        dropout: The dropout on each transformer sub-layer's output.
         maps: How a response becomes a map: by a linear layer, or by its product with the encoder's memory.
         decoder_channels: The mask decoder's width.
     """

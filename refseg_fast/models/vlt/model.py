@@ -42,6 +42,12 @@ class VLTAttention(NamedTuple):
 
 
 class VLT(SegmentationModel):
+    """The Vision-Language Transformer of Ding et al. (ICCV 2021).
+
+    `build_model` makes a new one, and `refseg_fast.load(path).model` is a trained one. It is called as any
+    `SegmentationModel` is, and `config.head` is a `VLTConfig`.
+    """
+
     head_config = VLTConfig
     section = "vlt"
     presets = PRESETS
