@@ -16,6 +16,8 @@ option(SANITIZE "Build with AddressSanitizer" OFF)
 if(SANITIZE)
   add_compile_options(-fsanitize=address -g1 -O1)
   add_link_options(-fsanitize=address)
+  # The same checks as calls. Inline, they make the unrolled kernels take three times as long to compile.
+  set(OUTLINED_CHECKS --param=asan-instrumentation-with-call-threshold=0)
 endif()
 add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>")
 include_directories(csrc)

@@ -10,6 +10,31 @@ import pytest
 from tests.launch import forget_precision, train
 
 SHARED_DATA = Path(os.environ.get("REFSEG_FAST_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
+MOST_WORKERS = 4
+# They go first, so that no worker is left with one of them at the end.
+LONGEST_FILES = ("test_sanitizer", "test_interpreted", "test_runs", "test_inductor", "test_compiled")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_cmdline_main(config):
+    """A bare `pytest` shares the files among the cores. `-n 0` runs them in one process."""
+    option, is_bare = config.option, config.args_source == config.ArgsSource.TESTPATHS
+    if (
+        is_bare
+        and getattr(option, "numprocesses", 0) is None
+        and not hasattr(config, "workerinput")
+        and not option.usepdb
+    ):
+        option.numprocesses = min(os.cpu_count(), MOST_WORKERS)
+        option.dist, option.loadscopereorder = "loadfile", False
+        # The workers fill the cores between them, so a thread that waits must sleep and not spin.
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+        os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+    return (yield)
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: item.path.stem not in LONGEST_FILES)
 
 
 @pytest.fixture(scope="session")

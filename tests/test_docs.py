@@ -1,25 +1,34 @@
-"""The manual's Python runs, its commands parse, and its links lead somewhere."""
+"""The manual's Python and the docstrings' examples run, its commands parse, and its links lead somewhere."""
 
+import doctest
 import functools
+import inspect
+import pkgutil
 import re
 import shlex
 import shutil
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from refseg_fast import evaluate, predict, train
+import refseg_fast
+from refseg_fast import evaluate, models, nn, ops, predict, train
 from refseg_fast.data.datasets import DataConfig, open_split
 from refseg_fast.data.shapes import ShapeScene
+from refseg_fast.inference.base_segmenter import BaseSegmenter
 from refseg_fast.models import build_model
 from tests.launch import finish, forget_precision, parse_config, start
 from tests.pretrained import downloaded
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+API = re.findall(
+    r"^::: (\S+)", "".join(page.read_text() for page in sorted(ROOT.glob("docs/api/*.md"))), re.M
+)
 
 
 def blocks(language):
@@ -36,7 +45,10 @@ def blocks(language):
 @pytest.fixture
 def user_folder(trained, tmp_path, monkeypatch):
     shutil.copytree(trained["vlt"], tmp_path / "runs" / "vlt-tiny")
-    Image.fromarray(ShapeScene("val", 0).image()).save(tmp_path / "photo.jpg")
+    (tmp_path / "photos").mkdir()
+    for name in ("photo.jpg", "photos/park.jpg"):
+        Image.fromarray(ShapeScene("val", 0).image()).save(tmp_path / name)
+    (tmp_path / "photos" / "data.csv").write_text("image,text,mask\n")
     monkeypatch.chdir(tmp_path)
 
 
@@ -46,6 +58,32 @@ def test_python(block, user_folder, request):
         request.getfixturevalue("tree_parser")
     forget_precision()
     downloaded(lambda: exec(textwrap.dedent(block), {"__name__": "__main__"}))
+
+
+def test_the_api_reference_has_every_public_name():
+    listed = [pkgutil.resolve_name(name) for name in API]
+    for package in (nn, ops, models):
+        assert [name for name in package.__all__ if getattr(package, name) not in listed] == []
+
+
+@pytest.mark.parametrize("name", API)
+def test_docstrings(name, user_folder, request):
+    documented = pkgutil.resolve_name(name)
+    assert documented.__doc__
+    if name.startswith("refseg_fast.trees"):
+        request.getfixturevalue("tree_parser")
+    if name.startswith("refseg_fast.exporting.export"):
+        pytest.importorskip("onnxscript", reason='pip install "refseg_fast[export]"')
+    # A segmenter inherits its documented methods.
+    owners = [documented, BaseSegmenter] if name.endswith(".Segmenter") else [documented]
+    imported = {"np": np, "torch": torch, "refseg_fast": refseg_fast, "ops": ops}
+    tests = [test for owner in owners for test in doctest.DocTestFinder().find(owner, globs=imported)]
+    if inspect.isfunction(documented) or name.startswith("refseg_fast.nn"):
+        assert any(test.examples for test in tests)
+    report = []
+    for test in tests:
+        doctest.DocTestRunner(verbose=False).run(test, out=report.append)
+    assert not report, "".join(report)
 
 
 def test_adding_a_model_as_the_manual_says(tmp_path):

@@ -4,7 +4,7 @@ target_link_libraries(_refseg_fast_cpu PRIVATE stable_torch)
 function(add_instruction_set name)
   add_library(kernels_${name} OBJECT kernels.cpp)
   target_compile_definitions(kernels_${name} PRIVATE KERNEL_TABLE=${name}_kernels)
-  target_compile_options(kernels_${name} PRIVATE -ffp-contract=fast -fno-math-errno ${ARGN})
+  target_compile_options(kernels_${name} PRIVATE -ffp-contract=fast -fno-math-errno ${OUTLINED_CHECKS} ${ARGN})
   target_link_libraries(_refseg_fast_cpu PRIVATE kernels_${name})
 endfunction()
 

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import shutil
 
@@ -14,6 +15,7 @@ from refseg_fast.data.image_files import read_image
 from refseg_fast.data.shapes import ShapeScene
 from refseg_fast.errors import InputError
 from refseg_fast.inference.segmenter import PhraseWarning
+from refseg_fast.models import build_model
 from tests.launch import finish, start
 
 PICTURE = ShapeScene("val", 0).image()[:100]
@@ -227,3 +229,12 @@ def test_a_mistake_ends_in_one_line(tmp_path, arguments):
     _, err = finish(start("-m", f"refseg_fast.{arguments[0]}", *arguments[1:], cwd=tmp_path), code=1)
     assert err.startswith("error: ") and err.count("\n") == 1
     assert not list(tmp_path.iterdir())
+
+
+def test_a_replaced_model_brings_its_own_size(trained, photo):
+    segmenter = refseg_fast.load(trained["vlt"], "cpu")
+    other = segmenter.with_precision("float32")
+    config = dataclasses.replace(segmenter.model.config, image_size=96)
+    segmenter.model = build_model(config, len(segmenter.tokenizer.vocabulary)).eval()
+    assert segmenter.predict(photo, "circle").placement.side == 96
+    assert other.predict(photo, "circle").placement.side == 64

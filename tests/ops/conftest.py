@@ -42,7 +42,11 @@ def select(target):
     # Makes torch.empty fill with NaN, so that a result which a Triton kernel forgot to write shows. For the
     # native kernels, whose results it does not reach, the runs under AddressSanitizer do that.
     torch.use_deterministic_algorithms(True, warn_only=True)
+    # The CPU kernels divide their work only among several threads.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(max(threads, 2) if target.backend == "cpu" else threads)
     yield target
+    torch.set_num_threads(threads)
     torch.use_deterministic_algorithms(False)
     CPU.library.use_instruction_set(CPU.instruction_sets()[-1])
 
