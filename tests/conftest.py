@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import importlib.util
 import os
 import sys
@@ -12,15 +13,22 @@ from tests.launch import forget_precision, train
 SHARED_DATA = Path(os.environ.get("REFSEG_FAST_TEST_DATA", Path(__file__).parents[2] / "shared" / "data"))
 MOST_WORKERS = 4
 # They go first, so that no worker is left with one of them at the end.
-LONGEST_FILES = ("test_sanitizer", "test_interpreted", "test_runs", "test_inductor", "test_compiled")
+LONGEST_FILES = ("test_runs", "test_inductor", "test_sanitizer", "test_interpreted", "test_compiled")
+
+# At its default pace, the collector walks all of torch's objects again and again.
+gc.set_threshold(50_000, 20, 20)
+
+
+def is_bare(config):
+    return config.args_source == config.ArgsSource.TESTPATHS
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_cmdline_main(config):
     """A bare `pytest` shares the files among the cores. `-n 0` runs them in one process."""
-    option, is_bare = config.option, config.args_source == config.ArgsSource.TESTPATHS
+    option = config.option
     if (
-        is_bare
+        is_bare(config)
         and getattr(option, "numprocesses", 0) is None
         and not hasattr(config, "workerinput")
         and not option.usepdb
@@ -33,8 +41,12 @@ def pytest_cmdline_main(config):
     return (yield)
 
 
-def pytest_collection_modifyitems(items):
+def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: item.path.stem not in LONGEST_FILES)
+    if is_bare(config) and not config.option.markexpr:
+        for item in items:
+            if item.get_closest_marker("toolchain"):
+                item.add_marker(pytest.mark.skip("builds the kernels anew: run pytest -m toolchain"))
 
 
 @pytest.fixture(scope="session")

@@ -5,7 +5,7 @@ import pytest
 from refseg_fast.ops.registry import CPU
 from tests.cuda import sanitized
 
-pytestmark = sanitized.needs_linux
+pytestmark = [pytest.mark.toolchain, sanitized.needs_linux]
 
 
 @pytest.fixture(scope="module")

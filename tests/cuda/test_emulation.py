@@ -6,7 +6,7 @@ import pytest
 
 from tests.cuda import sanitized
 
-pytestmark = sanitized.needs_linux
+pytestmark = [pytest.mark.toolchain, sanitized.needs_linux]
 
 EMULATOR = sanitized.ROOT / "tests" / "cuda" / "emulator"
 

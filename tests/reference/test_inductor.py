@@ -18,7 +18,8 @@ def test_a_compiled_model_matches_the_reference(name, changes):
 
     def inductor(graph, example_inputs):
         graphs.append(graph)
-        return torch._inductor.compile(graph, example_inputs)
+        # Inductor's own loops as scalar code, which g++ compiles far sooner. Our operators are called alike.
+        return torch._inductor.compile(graph, example_inputs, {"cpp.simdlen": 1, "cpp.vec_isa_ok": False})
 
     torch.compiler.reset()
     found = outputs_and_gradients(torch.compile(model, backend=inductor, dynamic=False), inputs, {})

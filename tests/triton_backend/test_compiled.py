@@ -12,7 +12,10 @@ from refseg_fast.ops.triton.cards import INTERPRETED, Card
 from tests.triton_backend.recording import H100, launches_of
 from tests.variants import WORD_VARIANTS
 
-pytestmark = pytest.mark.skipif(INTERPRETED, reason="the interpreter replaces the compiler")
+pytestmark = [
+    pytest.mark.toolchain,
+    pytest.mark.skipif(INTERPRETED, reason="the interpreter replaces the compiler"),
+]
 
 T4 = Card(capability=75, processors=40, shared_memory=64 * 1024)
 RTX_3090 = Card(capability=86, processors=82, shared_memory=99 * 1024)
