@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -17,6 +18,11 @@ def is_first_process() -> bool:
 def printable(text: str) -> str:
     """Users' text with its control characters spelled out, so that it cannot steer the terminal."""
     return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+
+
+def numbered(count: int, phrase: str) -> str:
+    """Makes "1 mask is empty" or "3 masks are empty" of the phrase "[mask is|masks are] empty"."""
+    return f"{count:,} " + re.sub(r"\[(.*?)\|(.*?)\]", r"\1" if count == 1 else r"\2", phrase)
 
 
 def say(message: str) -> None:

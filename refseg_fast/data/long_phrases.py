@@ -1,7 +1,7 @@
 """How many of a split's expressions have more pieces than a pretrained text encoder is given."""
 
 from refseg_fast.data.records import Split
-from refseg_fast.terminal import say
+from refseg_fast.terminal import numbered, say
 from refseg_fast.text.tokenizer import Tokenizer
 
 # In a larger split, the count is estimated from about this many.
@@ -20,6 +20,6 @@ def report_cut_pieces(split: Split, tokenizer: Tokenizer) -> None:
     )
     if cut:
         say(
-            f"note: {split.name} has {'about ' if step > 1 else ''}{cut:,} expressions cut to "
+            f"note: {split.name} has {'about ' if step > 1 else ''}{numbered(cut, 'expression[|s]')} cut to "
             f"{tokenizer.max_words} pieces, the limit that text.max_words sets"
         )

@@ -14,7 +14,7 @@ from refseg_fast.data.fingerprints import Photo, file_state, identify
 from refseg_fast.data.formats.source import Annotation, Source, counted
 from refseg_fast.data.image_files import Size
 from refseg_fast.errors import InputError
-from refseg_fast.terminal import progress
+from refseg_fast.terminal import numbered, progress
 from refseg_fast.text.parsers import clean_text, parse
 
 Record = dict[str, Any]
@@ -74,8 +74,10 @@ def prepare(source: Source, asked: str | None, parser: str, *, skip_broken: bool
             raise InputError(f"{len(problems):,} missing or broken in {split}. {remedy}: {named}")
         kept = sum(len(record["expressions"]) for record in records)
         lost = sum(len(a.sentences) for group in by_image.values() for a in group) - kept - vanished
-        left_out.append(f"{lost:,} expressions left out for {len(problems):,} missing or broken ({named})")
-    left_out += counted({"names left out, as their objects cover no pixel": vanished})
+        left_out.append(
+            f"{numbered(lost, 'expression[|s]')} left out for {len(problems):,} missing or broken ({named})"
+        )
+    left_out += counted({"[name|names] left out, as [its|their] objects cover no pixel": vanished})
     if not records:
         why = f" ({'; '.join(notes + left_out)})" if notes + left_out else ""
         raise InputError(f"{source.dataset} {split} has no expression{why}: give its objects some")
@@ -106,11 +108,11 @@ def _with_sentences(annotations: list[Annotation]) -> tuple[dict[Path, list[Anno
             sentences = [(id, text) for id, text in annotation.sentences if clean_text(text)]
         except InputError as error:
             raise InputError(f"{annotation.origin}: {error}") from None
-        dropped["blank expressions left out"] += len(annotation.sentences) - len(sentences)
+        dropped["blank expression[|s] left out"] += len(annotation.sentences) - len(sentences)
         if sentences:
             by_image[annotation.image].append(annotation._replace(sentences=sentences))
         else:
-            dropped["objects with no expression left out"] += 1
+            dropped["object[|s] with no expression left out"] += 1
     return by_image, counted(dropped)
 
 
@@ -187,7 +189,8 @@ def _add_made_phrases(results: Iterable[_Checked], photos_to_be_a_category: int)
             mask = made.mask or masks.union([], record["size"])
             details = {"made": made.kind, "no_target": made.mask is None, "columns": columns}
             _add_object(record, "a made phrase", [(id, made.text)], mask, details)
-            counts["are made phrases" if made.mask else "ask for an absent category"] += 1
+            note = "[is a made phrase|are made phrases]" if made.mask else "ask[s|] for an absent category"
+            counts[note] += 1
     return counted(counts)
 
 
@@ -203,11 +206,12 @@ def _mask_notes(records: list[Record], name: str) -> list[str]:
             f"every mask of {name} is empty, as in an export of boxes and not masks: export the segmentations"
         )
     no_targets = sum("no_target" in r["objects"][e[2]] for r in records for e in r["expressions"])
+    scaled = sum(record["scaled"] for record in records)
     return counted(
         {
-            "have no target": no_targets,
-            "masks are empty": sum(empty),
-            "masks are scaled to an image file of another size": sum(record["scaled"] for record in records),
+            "[has|have] no target": no_targets,
+            "[mask is|masks are] empty": sum(empty),
+            "[mask is|masks are] scaled to an image file of another size": scaled,
         }
     )
 
@@ -222,8 +226,9 @@ def _contradictions(records: list[Record]) -> list[str]:
     if not found:
         return []
     text, (first, second, *_) = found[0]
+    phrases_have = numbered(len(found), "[phrase has|phrases have]")
     return [
-        f'{len(found):,} phrases have different masks in the same image, such as "{text}" '
+        f'{phrases_have} different masks in the same image, such as "{text}" '
         f"({first} and {second}): merge such masks into one, or give each a phrase of its own"
     ]
 

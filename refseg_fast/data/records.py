@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from refseg_fast.data.division import Division
+from refseg_fast.terminal import numbered
 from refseg_fast.text.parsers import Sentence
 
 
@@ -100,7 +101,8 @@ class Split:
         return int(self.among(known).sum())
 
     def report(self, max_words: int | None) -> str:
-        parts = [f"{self.image_count:,} images, {self.expression_count:,} expressions", *self.notes]
+        images = numbered(self.image_count, "image[|s]")
+        parts = [f"{images}, {numbered(self.expression_count, 'expression[|s]')}", *self.notes]
         if max_words and (cut := int((self.word_counts > max_words).sum())):
-            parts.append(f"{cut:,} expressions cut to {max_words} words")
+            parts.append(f"{numbered(cut, 'expression[|s]')} cut to {max_words} words")
         return f"{self.dataset} {self.name}: {'; '.join(parts)}"

@@ -9,6 +9,7 @@ from refseg_fast.data.division import Division
 from refseg_fast.data.mixture import mixed
 from refseg_fast.data.records import Split
 from refseg_fast.errors import InputError
+from refseg_fast.terminal import numbered
 
 
 class RunSplits(NamedTuple):
@@ -54,7 +55,9 @@ def open_run_splits(
         raise InputError("every training image of --data is also validated on: give datasets of other photos")
     train, val = mixed(train_name, trains, kept), mixed(val_name, [part for part in vals if part])
     sizes = (
-        f"{s.name} has {s.image_count:,} images and {s.expression_count:,} expressions" for s in (train, val)
+        f"{s.name} has {numbered(s.image_count, 'image[|s]')} "
+        f"and {numbered(s.expression_count, 'expression[|s]')}"
+        for s in (train, val)
     )
     return RunSplits(train, val, [*lines, f"together, {'; '.join(sizes)}"])
 

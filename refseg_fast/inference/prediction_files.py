@@ -25,7 +25,7 @@ from refseg_fast.inference.prediction import (
 from refseg_fast.inference.segmenter import Segmenter
 from refseg_fast.models.vlt.model import VLT
 from refseg_fast.settings import new_file, user_path
-from refseg_fast.terminal import say
+from refseg_fast.terminal import numbered, say
 
 OUR_ENDINGS = (".mask.png", ".overlay.png", ".cutout.png", ".explain.png", ".rle.json")
 
@@ -148,5 +148,6 @@ def _images_in(folder: Path) -> list[Path]:
     if not images:
         raise InputError(f"{folder} holds no image of {', '.join(FORMATS)}: sub-folders are not searched")
     if others := sorted(set(files) - set(images)):
-        say(f"note: {len(others):,} files are not named as images and are left out, such as {others[0].name}")
+        files_are = numbered(len(others), "[file is|files are]")
+        say(f"note: {files_are} left out for not having an image's ending, such as {others[0].name}")
     return images

@@ -95,7 +95,7 @@ def test_a_name_means_all_its_objects_and_its_crowds_are_ignored(tmp_path):
     assert areas(file) == [("dog", 800, 280 - 100), ("fire hydrant", 200)]
     split = open_split(DataConfig(data=file), None)
     assert split.ignores_pixels and split.scene(0).expressions[1].columns == {"category": "fire_hydrant"}
-    assert split.notes == ["2 crowds are ignored", "1 images have no object, and are left out"]
+    assert split.notes == ["2 crowds are ignored", "1 image has no object, and is left out"]
 
 
 @pytest.mark.parametrize(("is_crowd", "found"), [(False, [("dog", 800)]), (True, [("dog", 200, 600)])])

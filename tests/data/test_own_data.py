@@ -150,7 +150,7 @@ def test_a_split_without_any_mask_is_refused(dataset):
 def test_contradictions_are_counted_and_named(dataset, tmp_path):
     (tmp_path / "copy.png").write_bytes((tmp_path / "photo.png").read_bytes())
     (note,) = opened(dataset(image="copy.png", text="Cat.")).notes
-    assert note.startswith('1 phrases have different masks in the same image, such as "cat"')
+    assert note.startswith('1 phrase has different masks in the same image, such as "cat"')
     assert "(data.jsonl, line 1 and data.jsonl, line 2): merge" in note
     assert not opened(write_lines(dataset(), [LINE, LINE | {"mask": box(5, 2, 15, 10)}])).notes
 
@@ -187,7 +187,7 @@ def test_paths_out_of_a_linked_folder(tmp_path, folder):
 
 
 def test_an_empty_mask_is_counted(dataset):
-    assert "1 masks are empty" in opened(dataset(Image.fromarray(0 * MASK))).notes
+    assert "1 mask is empty" in opened(dataset(Image.fromarray(0 * MASK))).notes
 
 
 @pytest.mark.parametrize(

@@ -51,8 +51,8 @@ def test_shared_annotations_and_refs_without_sentences(tmp_path):
     split = opened(write_refer(tmp_path, refs))
     assert [(e.id, e.text) for e in split.scene(0).expressions] == [("0", "left cat"), ("2", "a b c d")]
     assert split.report(3) == (
-        "refcoco train: 1 images, 2 expressions; 1 blank expressions left out; "
-        "1 objects with no expression left out; 1 expressions cut to 3 words"
+        "refcoco train: 1 image, 2 expressions; 1 blank expression left out; "
+        "1 object with no expression left out; 1 expression cut to 3 words"
     )
 
 
@@ -128,7 +128,7 @@ def test_broken_files_are_counted_and_named_up_front(tmp_path):
     (tmp_path / "train2014" / "1.jpg").unlink()
     with pytest.raises(InputError, match=r"(?s)2 missing or broken.*1\.jpg is missing"):
         opened(tmp_path)
-    assert "1 images, 2 expressions; 4 expressions left out" in opened(tmp_path, skip_broken=True).report(20)
+    assert "1 image, 2 expressions; 4 expressions left out" in opened(tmp_path, skip_broken=True).report(20)
 
 
 def test_prepared_once_outside_the_dataset_and_again_after_a_change(tmp_path, monkeypatch):
@@ -159,7 +159,7 @@ def test_masks_are_scaled_from_the_frame_that_the_json_gives(tmp_path, segmentat
     Image.new("RGB", (48, 36)).save(tmp_path / "train2014" / "1.jpg")
     split = opened(tmp_path)
     assert split.scene(0).mask(0)[6:12, 3:18].sum() == split.scene(0).mask(0).sum() == 90
-    assert split.notes == ["1 masks are scaled to an image file of another size"]
+    assert split.notes == ["1 mask is scaled to an image file of another size"]
     Image.new("RGB", (48, 64)).save(tmp_path / "train2014" / "1.jpg")
     with pytest.raises(InputError, match=r"1\.jpg is 48×64, and its annotations are for 64×48"):
         opened(tmp_path)

@@ -180,5 +180,5 @@ def test_anything_else_is_told_what_it_seems_to_be(tmp_path, name, content, seem
 
 
 def test_a_folder_of_images_alone(tmp_path):
-    with pytest.raises(InputError, match="holds 1 images and no annotations"):
+    with pytest.raises(InputError, match="holds 1 image and no annotations"):
         areas(tmp_path)

@@ -18,7 +18,7 @@ from refseg_fast.data.formats.spellings import split_in
 from refseg_fast.data.image_files import Size
 from refseg_fast.errors import InputError
 
-_BOXES = "objects have a box and no mask, and are ignored"
+_BOXES = "[object has|objects have] a box and no mask, and [is|are] ignored"
 
 
 class CocoSource(FileSource):
@@ -77,7 +77,7 @@ class CocoSource(FileSource):
             if id in instances:
                 origin = f"{file.name}, image {id}"
                 found = by_category(files[listed["file_name"]], origin, frame_of(listed), instances[id])
-            counts["images have no object, and are left out"] += not found
+            counts["[image has|images have] no object, and [is|are] left out"] += not found
             annotations += found
         return annotations
 
@@ -139,10 +139,10 @@ def _instance(
 ) -> Instance:
     if segmentation := entry.get("segmentation"):
         is_crowd = _is_crowd(entry, columns)
-        counts["crowds are ignored"] += is_crowd
+        counts["[crowd is|crowds are] ignored"] += is_crowd
         return Instance(id, columns, functools.partial(masks.from_segmentation, segmentation), is_crowd)
     if not entry.get("bbox"):
-        counts["objects have neither a mask nor a box, and are left out"] += 1
+        counts["[object has|objects have] neither a mask nor a box, and [is|are] left out"] += 1
         return Instance(id, columns, None)
     counts[_BOXES] += 1
     x, y, width, height = map(float, entry["bbox"])

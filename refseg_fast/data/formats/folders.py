@@ -10,6 +10,7 @@ from pathlib import Path
 from refseg_fast.data.formats.source import Source
 from refseg_fast.data.formats.spellings import plain_split, split_in
 from refseg_fast.errors import InputError
+from refseg_fast.terminal import numbered
 
 DEPTH = 3
 
@@ -86,7 +87,11 @@ class FileSource(Source):
         """Notes on the files that neither this split nor training's defaults read."""
         read = ("", "train", "val", plain_split(split or ""))
         counts = collections.Counter(name for name in self.splits.values() if plain_split(name) not in read)
-        return [f"{count:,} files are in split {name!r}" for name, count in counts.items() if split]
+        return [
+            numbered(count, "[file is|files are]") + f" in split {name!r}"
+            for name, count in counts.items()
+            if split
+        ]
 
     def id_prefix(self, file: Path) -> str:
         """Keeps ids apart across splits."""

@@ -69,7 +69,7 @@ class LabelMeSource(FileSource):
         frame = frame_of({"height": document.get("imageHeight"), "width": document.get("imageWidth")})
         instances, ignored = _instances(id, document["shapes"], counts)
         annotations = by_category(image, str(name), frame, instances, ignored)
-        counts["images have no object, and are left out"] += not annotations
+        counts["[image has|images have] no object, and [is|are] left out"] += not annotations
         return annotations
 
     def _image(self, file: Path, document: dict[str, Any]) -> Path:
@@ -104,7 +104,7 @@ def _instances(
         label, group = shape["label"], shape.get("group_id")
         if not isinstance(label, str | int):
             raise ValueError(f"shape {number + 1} has no label")
-        counts["points and lines have no area, and are left out"] += not has_area(shape)
+        counts["[point or line is|points and lines are] left out, having no area"] += not has_area(shape)
         if label == BACKGROUND:
             for layers in objects.values():
                 layers += [(shape, False)] if layers and has_area(shape) else []

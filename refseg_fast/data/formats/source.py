@@ -8,6 +8,7 @@ from refseg_fast.data.division import Division
 from refseg_fast.data.formats.spellings import plain_split
 from refseg_fast.data.image_files import Size
 from refseg_fast.errors import InputError
+from refseg_fast.terminal import numbered
 
 Draw = Callable[[Size], str]
 """From the image's height and width to a mask's RLE."""
@@ -95,5 +96,5 @@ class Source:
 
 
 def counted(counts: Mapping[str, int]) -> list[str]:
-    """Notes such as "3 masks are empty"."""
-    return [f"{count:,} {what}" for what, count in counts.items() if count]
+    """A note for each phrase whose count is not zero. `numbered` says how a phrase is written."""
+    return [numbered(count, what) for what, count in counts.items() if count]

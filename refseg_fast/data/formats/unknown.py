@@ -9,6 +9,7 @@ from refseg_fast.data.formats.json_lines import first_keys
 from refseg_fast.data.formats.parquet import column_names
 from refseg_fast.data.image_files import SUFFIXES
 from refseg_fast.errors import InputError
+from refseg_fast.terminal import numbered
 
 WHAT_IS_READ = (
     "COCO instances (also from CVAT and Roboflow), LabelMe, ReasonSeg, the refer layout (RefCOCO, gRefCOCO), "
@@ -84,7 +85,8 @@ def _of_folder(folder: Path) -> str:
         if suffix in examples and examples[suffix].is_file():
             return f"{folder} holds no dataset that is read: {_of_file(examples[suffix])}"
     if images := sum(counts[suffix] for suffix in SUFFIXES):
-        return f"{folder} holds {images:,} images and no annotations. If some are masks, list them in a table"
+        held = numbered(images, "image[|s]")
+        return f"{folder} holds {held} and no annotations. If some are masks, list them in a table"
     return f"{folder} holds no dataset" if counts else f"{folder} is empty"
 
 
