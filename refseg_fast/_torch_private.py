@@ -4,7 +4,7 @@ tests/test_torch_private.py tries them all, and .ci/oldest-torch repeats that on
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,11 +12,10 @@ from torch.autograd import forward_ad
 from torch.nn.modules import module as torch_module
 from torch.utils import _pytree
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-
 # These take a fraction of the time of the public checks, which matters beside a kernel of ten microseconds.
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-is_jit_tracing = torch._C._is_tracing
+# torch 2.16 has no `torch.jit.trace`, so a later one may drop this too.
+is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
 
 # Between nested tuples, lists and dicts, and a list of their leaves with the structure.
 flatten_tree, unflatten_tree = _pytree.tree_flatten, _pytree.tree_unflatten
@@ -30,10 +29,11 @@ def is_transforming() -> bool:
 def is_exporting() -> bool:
     """Whether `torch.export` or `torch.onnx.export` is tracing.
 
-    In torch 2.11, `torch.compiler.is_exporting` is true under `torch.compile` too.
+    In torch 2.11, `torch.compiler.is_exporting` is true under `torch.compile` too, so the flag behind it is
+    read. In torch 2.16 the function is right, and the flag is gone.
     """
     if torch.compiler.is_compiling():
-        return torch.compiler._is_exporting_flag
+        return getattr(torch.compiler, "_is_exporting_flag", torch.compiler.is_exporting())
     return is_jit_tracing() and torch.onnx.is_in_onnx_export()
 
 
@@ -70,7 +70,7 @@ def register_collation(kind: type, collate: Callable[..., Any]) -> None:
     torch.utils.data._utils.collate.default_collate_fn_map[kind] = collate
 
 
-def constant_when_compiled(function: _Function) -> _Function:
+def constant_when_compiled[Function: Callable[..., Any]](function: Function) -> Function:
     """`torch.compiler.assume_constant_result`, without its import of the whole compiler."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function

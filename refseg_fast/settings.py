@@ -6,12 +6,11 @@ import os
 import types
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin, get_type_hints
 
 from refseg_fast.errors import InputError
 
 Settings = dict[str, Any]
-_Section = TypeVar("_Section")
 
 
 def merged(base: Mapping[str, Any], *layers: Mapping[str, Any]) -> Settings:
@@ -39,7 +38,7 @@ def take_settings(cls: Any, settings: Settings) -> Settings:
     }
 
 
-def from_settings(cls: type[_Section], settings: Any, prefix: str = "") -> _Section:
+def from_settings[Section](cls: type[Section], settings: Any, prefix: str = "") -> Section:
     """The inverse of `dataclasses.asdict`. `prefix` is the section's name in messages, with its dot."""
     if not isinstance(settings, dict):
         raise InputError(f"{prefix[:-1]} is a section: give it as a dict of settings, not {settings!r}")

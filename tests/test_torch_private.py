@@ -50,13 +50,17 @@ def test_a_constant_is_not_traced():
     assert torch.compile(lambda x: x + constant(), backend="eager", fullgraph=True)(torch.zeros(1)) == 1
 
 
+def test_a_direct_call_is_the_operator():
+    assert private.direct_call(torch.ops.aten.neg.default)(torch.ones(1)) == -1
+    assert not private.is_jit_tracing()
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no torch.jit.trace")
 @pytest.mark.filterwarnings("ignore:.*deprecated")
-def test_a_direct_call_is_the_operator_and_a_trace_is_seen():
-    negate = private.direct_call(torch.ops.aten.neg.default)
+def test_a_trace_is_seen():
     seen = []
     torch.jit.trace(lambda x: seen.append(private.is_jit_tracing()) or -x, torch.ones(1), check_trace=False)
-    assert negate(torch.ones(1)) == -1
-    assert seen == [True] and not private.is_jit_tracing()
+    assert seen == [True]
 
 
 def test_a_direct_apply_is_differentiable():

@@ -1,6 +1,7 @@
 """From a plan's micro-batches to tensors. An image whose features are cached is not decoded."""
 
 import contextlib
+import multiprocessing
 import pickle
 import shutil
 import signal
@@ -254,11 +255,14 @@ def loading(
     piped = (
         SHARED_MEMORY.is_dir() and shutil.disk_usage(SHARED_MEMORY).free < workers * SHARED_BYTES_PER_WORKER
     )
+    # Python's own default starts each worker anew: that takes seconds, and runs the user's script again.
+    start_method = "spawn" if multiprocessing.get_start_method(allow_none=True) == "spawn" else "fork"
     loader = DataLoader(
         batches,
         batch_size=None,
         sampler=plan,
         num_workers=workers,
+        multiprocessing_context=start_method,
         collate_fn=pickle.dumps if piped else _unchanged,
         pin_memory=device.type == "cuda" and isinstance(batches, TrainingBatches) and not piped,
         worker_init_fn=_ignore_stop_signals,

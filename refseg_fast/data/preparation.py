@@ -6,7 +6,7 @@ import random
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from refseg_fast.data import made_phrases, masks
 from refseg_fast.data.division import held_out
@@ -19,7 +19,6 @@ from refseg_fast.text.parsers import clean_text, parse
 
 Record = dict[str, Any]
 PROBLEMS_SHOWN = 5
-_Result = TypeVar("_Result")
 
 
 class Prepared(NamedTuple):
@@ -88,7 +87,7 @@ def prepare(source: Source, asked: str | None, parser: str, *, skip_broken: bool
     return Prepared(records, notes + _contradictions(records) + left_out, states)
 
 
-def _each(work: Callable[[Path], _Result], paths: Collection[Path], title: str) -> dict[Path, _Result]:
+def _each[Result](work: Callable[[Path], Result], paths: Collection[Path], title: str) -> dict[Path, Result]:
     results = {}
     with ThreadPoolExecutor(min(16, os.cpu_count() or 1)) as pool, progress(title, len(paths)) as advance:
         try:

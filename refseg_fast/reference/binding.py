@@ -1,14 +1,13 @@
 """Binds the reference to a fast module's parameters. Only this file knows the fast side, and only by name."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from refseg_fast.reference import additions, backbone, lscm, lscm_ablations, text, vlt
 
-_Module = TypeVar("_Module", bound=nn.Module)
 _ReadSettings = Callable[[Any], dict[str, Any]]
 
 
@@ -85,7 +84,7 @@ _FORMS: dict[str, tuple[type[nn.Module], _ReadSettings]] = {
 _AROUND_A_LIBRARY = {"TransformersNetwork", "ChosenLayers", "ChannelsFirst"}
 
 
-def twin(module: _Module) -> _Module:
+def twin[Module: nn.Module](module: Module) -> Module:
     """The module or model as the paper writes it, on the original's parameters, saved buffers and hooks.
 
     `module` may also be a model of your own that holds ours. The twin starts in the original's train or eval

@@ -7,7 +7,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -26,8 +26,6 @@ from refseg_fast.terminal import progress
 
 # On a GPU's machine, the CRF takes this many batches at a time.
 CRF_THREADS = min(8, os.cpu_count() or 1)
-
-_Item = TypeVar("_Item")
 
 
 def predicted_masks(
@@ -151,7 +149,7 @@ def score_photos(
     return _from_all_processes(results, across_processes)
 
 
-def _own_part(work: Sequence[_Item], is_shared: bool) -> Sequence[_Item]:
+def _own_part[Item](work: Sequence[Item], is_shared: bool) -> Sequence[Item]:
     rank, world = (dist.get_rank(), dist.get_world_size()) if is_shared and dist.is_initialized() else (0, 1)
     return work[len(work) * rank // world : len(work) * (rank + 1) // world]
 

@@ -115,7 +115,8 @@ def test_an_ablation_changes_its_part_and_trains(name, changes, holds):
 def test_paper_presets_have_the_papers_shapes(name):
     config = model_preset(name, "paper")
     with torch.device("meta"):
-        model = build_model(config, 10).train()
+        # Once transformers has built a network, `torch.linspace` can ignore the default device.
+        model = build_model(config, 10).train().to("meta")
         features = model.image_stage(model.backbone(torch.empty(2, 3, config.image_size, config.image_size)))
         expressions = Expressions(*(t.to("meta") for t in (TOKENS, PARENTS, IMAGE_INDEX)))
         logits = model.expression_stage(features, model.text(expressions.tokens), expressions)

@@ -322,6 +322,13 @@ def test_processes_wait_long_and_bear_weights_that_get_no_gradient(tmp_path, qui
     assert step_of(tmp_path / "run") == 2
 
 
+def test_workers_do_not_run_the_user_s_script_again(tmp_path, quick):
+    (tmp_path / "script.py").write_text("import refseg_fast.train\nrefseg_fast.train.main()\n")
+    flags = ["--device", "cpu", "--max_steps", 2, "--workers", 1, "--out", tmp_path / "run"]
+    finish(start(tmp_path / "script.py", *quick, *flags))
+    assert step_of(tmp_path / "run") == 2
+
+
 def test_spawned_workers(tmp_path, quick):
     code = (
         "import multiprocessing, refseg_fast.train as t; multiprocessing.set_start_method('spawn'); t.main()"

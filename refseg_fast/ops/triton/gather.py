@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from refseg_fast.ops.triton.launch import Count, kernel, launch, new_floats, plans_of, scan_programs
+from refseg_fast.ops.triton.launch import OPTIONS, Count, kernel, launch, new_floats, plans_of, scan_programs
 from refseg_fast.ops.triton.merge import merge, merge_position, merge_programs, store_merged
 from refseg_fast.ops.triton.spread import source_of, spread, spread_position, spread_programs
 from refseg_fast.ops.triton.tiles import (
@@ -230,7 +230,7 @@ def gather_backward(
     grad_nodes = torch.zeros_like(nodes) if grad_nodes is None else grad_nodes
     given = (grad_nodes, attention, grad_attention)
     deltas = new_floats(words, batch, word_count)
-    _gather_deltas[(batch * word_count,)](deltas, nodes, *given, pixel_count, channels)
+    _gather_deltas[(batch * word_count,)](deltas, nodes, *given, pixel_count, channels, **OPTIONS)
 
     programs, parts = scan_programs(words, pixel_count, plans.gather_scan)
     grad_words, grad_scores = torch.empty_like(words), torch.empty_like(attention)

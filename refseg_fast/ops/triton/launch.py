@@ -19,6 +19,9 @@ from refseg_fast.ops.triton.plans import Plan, Plans, plans_for
 Count: Any = tl.int32
 """Marks a kernel's argument that varies from call to call."""
 
+OPTIONS = {"enable_fp_fusion": True}
+"""For every launch. Triton 3.9 warns unless it is told to fuse multiplies with adds, and 3.10 will not."""
+
 # Below this, a program's partial sums cost far more to write than its pixels do to read.
 _FEWEST_PIXELS = 16
 
@@ -31,7 +34,7 @@ def kernel(function: Callable[..., None]) -> Any:
 
 def launch(function: Any, programs: int, plan: Plan, *arguments: Any) -> None:
     """For a kernel whose last parameter is its plan. The grid has one axis, as the others end at 65,535."""
-    function[(programs,)](*arguments, plan, num_warps=plan.warps, num_stages=plan.stages)
+    function[(programs,)](*arguments, plan, num_warps=plan.warps, num_stages=plan.stages, **OPTIONS)
 
 
 def processors(tensor: Tensor) -> int:
