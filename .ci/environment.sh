@@ -1,6 +1,7 @@
 # What the scripts here share. Source it from the checkout's root.
 
 BUILD_TOOLS=('setuptools>=77' 'cmake>=3.25' ninja 'pybind11>=2.13')
+PYTHON=python$(cat .python-version)
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
@@ -8,7 +9,7 @@ unset PYTHONPATH
 
 # new_environment FOLDER [PYTHON]: makes a virtual environment if there is none, and puts it first.
 new_environment() {
-    [ -x "$1/bin/python" ] || "${2:-python3}" -m venv "$1"
+    [ -x "$1/bin/python" ] || "${2:-$PYTHON}" -m venv "$1"
     PATH=$(cd "$1/bin" && pwd):$PATH
 }
 

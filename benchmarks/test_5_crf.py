@@ -6,7 +6,7 @@ import pytest
 from benchmarks.photos import blotches, photo
 from refseg_fast.crf import refine
 
-densecrf = pytest.importorskip("pydensecrf.densecrf", reason="pip install pydensecrf2")
+densecrf = pytest.importorskip("pydensecrf.densecrf", reason="no pydensecrf2: see docs/contributing.md")
 
 SIZE = 320
 
