@@ -69,6 +69,12 @@ def no_precision_from_another_test():
         forget_precision()
 
 
+@pytest.fixture(autouse=True)
+def the_same_random_numbers_in_every_run():
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def tree_parser():
     if not importlib.util.find_spec("en_core_web_sm"):

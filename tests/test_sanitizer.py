@@ -15,7 +15,7 @@ def libraries(tmp_path_factory):
 
 def test_operator_tests_pass_on_every_instruction_set(libraries):
     # What is left out spends its time in torch's compiler, and gives the kernels nothing new.
-    arguments = ["tests/ops", "-rp", "-k", "not opcheck and not compile"]
+    arguments = ["tests/ops", "-rpf", "-k", "not opcheck and not compile"]
     report = sanitized.succeed(sanitized.run_pytest([libraries], *arguments, REFSEG_FAST_TEST_BACKENDS="cpu"))
     for name in CPU.instruction_sets():
         assert f"test_matches_float64[cpu-{name}-" in report

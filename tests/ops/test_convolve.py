@@ -40,7 +40,8 @@ def check(sizes, dtype, **options):
     with ops.use_backend("cpu"):
         found = ops.convolve(pixels, weight, bias, **options)
     assert type(found.grad_fn).__name__ == "ConvolveBackward"
-    expected, grad = torch_s(pixels, weight, bias, **options), torch.randn_like(found)
+    # Not centred: a bias's gradient is their sum, which must not cancel to less than its own rounding.
+    expected, grad = torch_s(pixels, weight, bias, **options), torch.randn_like(found) + 0.25
     assert_near(
         [found, *torch.autograd.grad(found, leaves, grad)],
         [expected, *torch.autograd.grad(expected, leaves, grad.double())],

@@ -1,4 +1,4 @@
-"""A pytest plugin that gives Triton's interpreter bfloat16, and spares it work that changes no result."""
+"""A pytest plugin that mends two faults of Triton's interpreter, and spares it work that changes no result."""
 
 import dataclasses
 
@@ -32,6 +32,19 @@ def call_helper(self, *arguments, **options):
 
 interpreter.GridExecutor.__call__ = launch
 interpreter.InterpretedFunction.__call__ = call_helper
+
+
+# It labels a comparison with its operands' type, and so broadcasts it as integers, which no load takes.
+_splat = interpreter.InterpreterBuilder.create_splat
+
+
+def splat(self, block_type, scalar):
+    if scalar.data.dtype == np.bool_:
+        scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+    return _splat(self, block_type, scalar)
+
+
+interpreter.InterpreterBuilder.create_splat = splat
 
 
 # It keeps bfloat16 as 16-bit integers, which it truncates to, and multiplies as if they were numbers.
