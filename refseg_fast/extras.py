@@ -2,6 +2,7 @@
 
 import importlib
 import os
+import sys
 from typing import Any
 
 from refseg_fast.errors import InputError
@@ -19,4 +20,7 @@ def import_extra(module: str, extra: str) -> Any:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise InputError(f'{error.name} is not installed: pip install "refseg_fast[{extra}]"') from None
+        remedy = f'pip install "refseg_fast[{extra}]"'
+        if error.name == "onnxruntime" and sys.version_info >= (3, 15):
+            remedy += ", with Python 3.14 if it has no build for this Python yet"
+        raise InputError(f"{error.name} is not installed: {remedy}") from None

@@ -38,4 +38,4 @@ def colour_shares(colours: np.ndarray, mask: np.ndarray, *, torso: bool) -> dict
         on_torso = (height > 0.2) & (height < 0.6)
         rows, columns = rows[on_torso], columns[on_torso]
     counts = np.bincount(colours[rows, columns], minlength=len(COLOURS))
-    return dict(zip(COLOURS, (counts / max(counts.sum(), 1)).tolist(), strict=True))
+    return dict(zip(COLOURS, (counts / max(len(rows), 1)).tolist(), strict=True))
