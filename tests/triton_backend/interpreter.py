@@ -1,4 +1,4 @@
-"""A pytest plugin that mends two faults of Triton's interpreter, and spares it work that changes no result."""
+"""A pytest plugin that mends two faults of Triton's interpreter, and spares it needless work."""
 
 import dataclasses
 
