@@ -14,8 +14,7 @@ from torch.utils import _pytree
 
 # These take a fraction of the time of the public checks, which matters beside a kernel of ten microseconds.
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-# torch 2.16 has no `torch.jit.trace`, so a later one may drop this too.
-is_jit_tracing = getattr(torch._C, "_is_tracing", lambda: False)
+is_jit_tracing = torch._C._is_tracing
 
 # Between nested tuples, lists and dicts, and a list of their leaves with the structure.
 flatten_tree, unflatten_tree = _pytree.tree_flatten, _pytree.tree_unflatten

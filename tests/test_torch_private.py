@@ -60,7 +60,7 @@ def test_a_direct_call_is_the_operator():
 def test_a_trace_is_seen():
     seen = []
     torch.jit.trace(lambda x: seen.append(private.is_jit_tracing()) or -x, torch.ones(1), check_trace=False)
-    assert seen == [True]
+    assert seen == [True] and not private.is_jit_tracing()
 
 
 def test_a_direct_apply_is_differentiable():
