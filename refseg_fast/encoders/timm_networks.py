@@ -19,6 +19,7 @@ from refseg_fast.encoders.origins import Origin, Weights, is_rebuilding, known_o
 from refseg_fast.encoders.sources import Source
 from refseg_fast.encoders.transformers_models import brief
 from refseg_fast.errors import InputError
+from refseg_fast.terminal import numbered
 
 
 class SubsamplingConv(nn.Conv2d):
@@ -233,7 +234,7 @@ def _load_file(model: Any, path: Path, name: str) -> None:
     )
     if misfits := misfit_weights(found, wanted):
         raise InputError(
-            f"{path} does not fit {name}: {len(misfits)} weights are missing, extra or of another shape, "
-            f"such as {misfits[0]}. Name the right model with --backbone.name"
+            f"{path} does not fit {name}: {numbered(len(misfits), '[weight is|weights are]')} missing, "
+            f"extra or of another shape, such as {misfits[0]}. Name the right model with --backbone.name"
         )
     model.load_state_dict(found, strict=False)

@@ -16,7 +16,7 @@ from refseg_fast.scoring.scorer import score
 from refseg_fast.scoring.scores import METRICS, Scores, columns_of, fraction, remarks
 from refseg_fast.scoring.selection import checked_samples
 from refseg_fast.settings import new_file
-from refseg_fast.terminal import is_first_process
+from refseg_fast.terminal import is_first_process, numbered
 
 CASES = 12
 MOST_GROUPS = 200
@@ -81,9 +81,10 @@ def section(samples: Sequence[Sample], runs: Sequence[Run]) -> Section:
         f", {scores['no_target_samples']:,} of them with no target" if "no_target_samples" in scores else ""
     )
     ious = np.array([[result["iou"] for result in run.results] for run in runs])
+    samples = numbered(scores["samples"], "expression[|s]")
     return Section(
         title=" ".join(filter(None, [scores["dataset"], scores["partition"], scores["split"]])),
-        summary=f"{scores['samples']:,} expressions{absent}, by the {scores['protocol']} protocol",
+        summary=f"{samples}{absent}, by the {scores['protocol']} protocol",
         scores=Table("", header, rows),
         remarks=[*scores["notes"], *(f"{run.name}: {line}" for run in runs for line in remarks(run.scores))],
         histograms=[

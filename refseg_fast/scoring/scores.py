@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from refseg_fast.data.records import Expression
+from refseg_fast.terminal import numbered
 
 THRESHOLDS = (5, 6, 7, 8, 9)  # Tenths, so that an IoU exactly on a threshold compares exactly.
 NO_VALUE = "(none)"
@@ -138,7 +139,7 @@ def fraction(value: float | None) -> str:
 def describe(scores: Scores) -> str:
     text = (
         f"{scores['split']}: mean IoU {scores['mean_iou']:.4f}, overall IoU {scores['overall_iou']:.4f} "
-        f"({scores['samples']:,} expressions, {scores['protocol']} protocol)"
+        f"({numbered(scores['samples'], 'expression[|s]')}, {scores['protocol']} protocol)"
     )
     if absent := scores.get("no_target_samples"):
         text += (

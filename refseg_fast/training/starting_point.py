@@ -17,7 +17,7 @@ from refseg_fast.encoders.sources import public_name
 from refseg_fast.errors import InputError
 from refseg_fast.models import SegmentationModel, build_model
 from refseg_fast.scoring.training_data import is_training_file, lacks_splits, run_division
-from refseg_fast.terminal import say
+from refseg_fast.terminal import numbered, say
 from refseg_fast.text import parsers
 from refseg_fast.text.tokenizer import Tokenizer
 from refseg_fast.text.vocabulary import UNKNOWN, Vocabulary, WordVocabulary
@@ -141,7 +141,7 @@ def _take_weights(model: SegmentationModel, source: SegmentationModel, name: str
         )
     if misfits := misfit_weights(weights, wanted):
         raise InputError(
-            f"{len(misfits)} weights of {name} do not fit this model, such as {misfits[0]}: "
-            "with --init, leave out the flags that change the model"
+            f"{numbered(len(misfits), '[weight does|weights do]')} not fit this model, such as {misfits[0]} "
+            f"of {name}: with --init, leave out the flags that change the model"
         )
     model.load_state_dict(weights)

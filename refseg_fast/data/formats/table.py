@@ -26,6 +26,7 @@ from refseg_fast.data.formats.spellings import (
 from refseg_fast.data.image_files import Size
 from refseg_fast.data.mask_files import MaskValue, read_mask_file
 from refseg_fast.errors import InputError
+from refseg_fast.terminal import numbered
 from refseg_fast.text.parsers import clean_text
 
 Entry = dict[str, Any]
@@ -122,7 +123,9 @@ class TableSource(FileSource):
                     f"{self.row_name}s: spell them alike, or give it a clearly different name",
                 )
             if name not in (chosen, "train", "val"):
-                notes.append(f"{len(group)} {self.row_name}s are in split {written[name]!r}")
+                notes.append(
+                    f"{numbered(len(group), f'{self.row_name}[ is|s are]')} in split {written[name]!r}"
+                )
         return groups[chosen], notes
 
     def _annotation(self, row: Row, id: int, reach: units.Reach) -> Annotation:
