@@ -34,7 +34,7 @@ DEPENDENCIES = [
     "pycocotools>=2.0.8",
     "pyyaml",
     "rich>=13",
-    "safetensors>=0.4.3",
+    "safetensors>=0.8",
     "scipy",
     "spacy>=3.8.2,<4",
     "tensorboard",
