@@ -5,7 +5,8 @@ PYTHON=python$(cat .python-version)
 
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
-unset PYTHONPATH
+# Some images forbid bytecode files, and each of the tests' processes would then compile torch's Python anew.
+unset PYTHONPATH PYTHONDONTWRITEBYTECODE
 
 # new_environment FOLDER [PYTHON]: makes a virtual environment if there is none, and puts it first.
 new_environment() {
