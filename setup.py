@@ -28,7 +28,7 @@ DEPENDENCIES = [
     "jsonargparse[signatures]>=5.0",
     "matplotlib>=3.8",
     "numpy>=1.26",
-    "pillow>=11",
+    "pillow>=12.1",
     "platformdirs",
     "pyarrow>=16",
     "pycocotools>=2.0.8",

@@ -102,7 +102,9 @@ class Backbone(nn.Module):
         return FeaturePyramid(tuple(tensors[: self.levels]), *tensors[self.levels :])
 
     def dropped(self, pyramid: FeaturePyramid) -> FeaturePyramid:
-        return pyramid._replace(levels=tuple(self.dropout(level) for level in pyramid.levels))
+        # Not `_replace`, which the compiler of torch 2.11 cannot trace.
+        levels = tuple(self.dropout(level) for level in pyramid.levels)
+        return FeaturePyramid(levels, pyramid.patch_embeddings, pyramid.image_embedding)
 
     def forward(self, images: Tensor) -> FeaturePyramid:
         """From `images [I,3,S,S]` to their features."""

@@ -81,10 +81,10 @@ def section(samples: Sequence[Sample], runs: Sequence[Run]) -> Section:
         f", {scores['no_target_samples']:,} of them with no target" if "no_target_samples" in scores else ""
     )
     ious = np.array([[result["iou"] for result in run.results] for run in runs])
-    samples = numbered(scores["samples"], "expression[|s]")
+    counted = numbered(scores["samples"], "expression[|s]")
     return Section(
         title=" ".join(filter(None, [scores["dataset"], scores["partition"], scores["split"]])),
-        summary=f"{samples}{absent}, by the {scores['protocol']} protocol",
+        summary=f"{counted}{absent}, by the {scores['protocol']} protocol",
         scores=Table("", header, rows),
         remarks=[*scores["notes"], *(f"{run.name}: {line}" for run in runs for line in remarks(run.scores))],
         histograms=[

@@ -110,7 +110,7 @@ def test_weights_that_do_not_fit_are_an_error(tmp_path, spoil):
     weights = timm.create_model("resnet18").state_dict()
     spoil(weights)
     torch.save(weights, tmp_path / "weights.pth")
-    with pytest.raises(InputError, match=r"does not fit resnet18: 1 weights .* such as .*conv1\.weight"):
+    with pytest.raises(InputError, match=r"does not fit resnet18: 1 weight is .* such as .*conv1\.weight"):
         Backbone(BackboneConfig(name="resnet18", weights=str(tmp_path / "weights.pth")), 3, pretrained=True)
 
 

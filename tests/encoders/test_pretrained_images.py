@@ -92,6 +92,10 @@ def test_swin_gets_a_side_that_holds_its_windows(tmp_path):
 def test_a_timm_folder_gives_timms_maps(tmp_path, name):
     backbone, side = opened(save_timm(tmp_path, name)), 70 if "14" in name else 64
     options = {} if "resnet" in name else {"img_size": side}
+    # The oldest timm that we support reads a folder's weights only in torch's own format.
+    file = tmp_path / "model.safetensors"
+    torch.save(safetensors.torch.load(file.read_bytes()), tmp_path / "pytorch_model.bin")
+    file.unlink()
     model = timm.create_model(f"local-dir:{tmp_path}", pretrained=True, **options).eval()
     options = {"norm": "vit" in name, "intermediates_only": True}
     assert_levels(backbone, model.forward_intermediates(normalized(side), 3, **options))
