@@ -125,8 +125,9 @@ class Additions(nn.Module):
         if not self.training:
             # No pixel is likelier than that there is an object at all.
             return Logits(mask if presence is None else torch.minimum(mask, presence), None, head.attention)
-        earlier += [] if head.auxiliary is None else [head.auxiliary]
-        maps = [upsample_logits(each, mask.shape[-1]) for each in earlier]
+        maps = [
+            upsample_logits(each, mask.shape[-1]) for each in (*earlier, head.auxiliary) if each is not None
+        ]
         maps += [] if presence is None else [presence.expand_as(mask)]
         return Logits(mask, torch.cat(maps, 1), head.attention)
 
