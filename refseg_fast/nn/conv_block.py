@@ -5,7 +5,6 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from refseg_fast import ops
-from refseg_fast.nn.casts import cast_weight
 from refseg_fast.nn.layers import call, is_plain, is_plain_conv, suits_convolve
 from refseg_fast.nn.layout import as_image, as_rows
 
@@ -88,10 +87,7 @@ def frozen_norm(
 
 def fuses(conv: Any, image: Tensor) -> bool:
     """Whether `frozen_block` can run this convolution."""
-    if not (suits_convolve(conv, image) and conv.bias is None):
-        return False
-    # Without the kernel, a GPU does better with the layer's own route and the norm's kernel.
-    return image.is_cpu or ops.backend_for("frozen_convolve", image.movedim(1, 3), conv.weight) != "torch"
+    return suits_convolve(conv, image) and conv.bias is None
 
 
 def frozen_block(
@@ -105,7 +101,7 @@ def frozen_block(
     """`frozen_norm` of `conv(image)`."""
     return ops.frozen_convolve(
         image.permute(0, 2, 3, 1),
-        cast_weight(conv.weight).permute(0, 2, 3, 1),
+        conv.weight.permute(0, 2, 3, 1),
         *(norm.running_mean, norm.running_var, norm.weight, norm.bias),
         None if shortcut is None else shortcut.permute(0, 2, 3, 1),
         stride=conv.stride[0],

@@ -40,18 +40,14 @@ def is_plain_product(layer: Any) -> bool:
     return is_plain(layer, nn.Linear) and layer.bias is None
 
 
-def runs_eagerly() -> bool:
-    """When our convolutions serve. A compiler has its own, and an exporter needs torch's."""
-    return not torch.compiler.is_compiling() and not is_jit_tracing()
-
-
 def runs_eagerly_on_cpu(inputs: Tensor) -> bool:
-    return inputs.is_cpu and runs_eagerly()
+    """Where our convolutions serve. A compiler has its own, and an exporter needs torch's."""
+    return inputs.is_cpu and not torch.compiler.is_compiling() and not is_jit_tracing()
 
 
 def suits_convolve(layer: Any, image: Tensor) -> bool:
     """Whether `ops.convolve` can stand in for the layer."""
-    if not (runs_eagerly() and is_plain(layer, nn.Conv2d) and image.dim() == 4):
+    if not (runs_eagerly_on_cpu(image) and is_plain(layer, nn.Conv2d) and image.dim() == 4):
         return False
     size, stride, dilation = layer.kernel_size[0], layer.stride[0], layer.dilation[0]
     padding = size // 2 * dilation

@@ -1,4 +1,4 @@
-"""Convolutions: on a CPU by Winograd's method for 3×3 filters, and with a frozen network's norm fused in."""
+"""Convolutions on a CPU: by Winograd's method for 3×3 filters, and with a frozen network's norm fused in."""
 
 import functools
 
@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from refseg_fast.ops.backend import Sizes, computed_once, in_float32
+from refseg_fast.ops.backend import Sizes, computed_once
 from refseg_fast.ops.cases import Draw, Inputs, Shape
 from refseg_fast.ops.choice import Kernel
 from refseg_fast.ops.frozen_norm import frozen_norm
@@ -102,7 +102,7 @@ def _result_shape(pixels: Tensor, weight: Tensor, stride: int) -> tuple[int, ...
 
 
 def _checked(name: str, pixels: Tensor, weight: Tensor, stride: int, dilation: int) -> tuple[Tensor, Tensor]:
-    """The pixels as autocast wants them, and the weight in float32 at least, unless a GPU has it cast."""
+    """The pixels as autocast wants them, and the weight in float32 at least."""
     shape = weight.shape
     if len(shape) != 4 or pixels.dim() != 4 or shape[1:] != (shape[1] | 1, shape[1], pixels.shape[3]):
         raise shape_error(name, "pixels [B,H,W,C] and a weight [D,K,K,C] with an odd K", pixels, weight)
@@ -110,12 +110,11 @@ def _checked(name: str, pixels: Tensor, weight: Tensor, stride: int, dilation: i
         raise ValueError(f"{name} needs a stride and a dilation of at least 1, got {stride} and {dilation}")
     (pixels,) = follow_autocast(pixels)
     dtype = torch.float64 if pixels.dtype == torch.float64 else torch.float32
-    is_ready = weight.dtype == dtype or (pixels.is_cuda and weight.dtype == pixels.dtype)
-    return pixels, weight if is_ready else weight.to(dtype)
+    return pixels, weight if weight.dtype == dtype else weight.to(dtype)
 
 
 def _per_output(name: str, weight: Tensor, *vectors: Tensor) -> list[Tensor]:
-    shape, dtype = weight.shape[:1], torch.float64 if weight.dtype == torch.float64 else torch.float32
+    shape, dtype = weight.shape[:1], weight.dtype
     for vector in vectors:
         if vector.shape != shape:
             raise shape_error(name, "a weight [D,K,K,C] and vectors [D]", weight, *vectors)
@@ -172,7 +171,7 @@ def _frozen_formula(
 
 def _sizes(pixels: Tensor, weight: Tensor, *_: object, **__: object) -> Sizes:
     batch, height, width, channels = pixels.shape
-    return Sizes(batch, min(weight.shape[0], 1), height * width, channels)
+    return Sizes(batch, weight.shape[0], height * width, channels)
 
 
 @computed_once
@@ -205,7 +204,7 @@ def _frozen_case(draw: Draw, size: int, stride: int, shortcut_last: bool) -> Inp
     return [pixels, weight, mean, deviation.square() + 0.1, gain, bias, shortcut], options
 
 
-_CPU_KERNEL = Kernel(loses=lambda _, dtype: _torch_is_faster(dtype))
+_KERNELS = {"cpu": Kernel(loses=lambda _, dtype: _torch_is_faster(dtype))}
 # Winograd's transforms add and subtract terms that are larger than the result.
 _WINOGRAD_ROUNDINGS = 128
 _TYPICAL_SHAPE = Shape(batch=8, words=256, rows=676, channels=256)
@@ -224,7 +223,7 @@ _CONVOLVE = Operator(
         "convolve_upsampled": functools.partial(_case, size=3, upsample=True),
         "convolve_pointwise": functools.partial(_case, size=1),
     },
-    kernels={"cpu": _CPU_KERNEL},
+    kernels=_KERNELS,
     typical_shape=_TYPICAL_SHAPE,
     float32_roundings=_WINOGRAD_ROUNDINGS,
 )
@@ -245,8 +244,7 @@ _FROZEN_CONVOLVE = Operator(
         "frozen_convolve": functools.partial(_frozen_case, size=3, stride=1, shortcut_last=False),
         "frozen_convolve_strided": functools.partial(_frozen_case, size=5, stride=2, shortcut_last=True),
     },
-    kernels={"cpu": _CPU_KERNEL, "triton": Kernel(in_float32)},
-    trial_shape=Shape(batch=3, words=48, rows=300, channels=96),
+    kernels=_KERNELS,
     typical_shape=_TYPICAL_SHAPE,
     float32_roundings=_WINOGRAD_ROUNDINGS,
 )

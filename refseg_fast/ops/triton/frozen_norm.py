@@ -1,7 +1,6 @@
 """A frozen batch norm, its shortcut and its activation, in one pass."""
 
 import torch
-import triton
 import triton.language as tl
 from torch import Tensor
 
@@ -10,32 +9,6 @@ from refseg_fast.ops.triton.pointwise import columns, leaky, read, rows_from, ti
 
 # The width is no constant here, so that a backbone of many widths needs few kernels.
 _NARROW, _WIDE = tile_plan(32, 4096), tile_plan(128, 4096)
-
-
-@triton.jit
-def scale_of(
-    variance: tl.tensor, weight: tl.tensor, eps: tl.tensor, channel: tl.tensor, exists: tl.tensor
-) -> tl.tensor:
-    return read(weight + channel, exists) * tl.rsqrt(read(variance + channel, exists) + eps)
-
-
-@triton.jit
-def store_activated(
-    result: tl.tensor,
-    values: tl.tensor,
-    shortcut: tl.tensor,
-    offsets: tl.tensor,
-    live: tl.tensor,
-    slope: tl.tensor,
-    shortcut_last: tl.constexpr,
-) -> None:
-    if shortcut is None:
-        values = leaky(values, slope)
-    elif shortcut_last:
-        values = leaky(values, slope) + read(shortcut + offsets, live)
-    else:
-        values = leaky(values + read(shortcut + offsets, live), slope)
-    tl.store(result + offsets, values, live)
 
 
 @kernel
@@ -58,9 +31,18 @@ def _frozen_norm(
     row = rows_from(tl.program_id(0) // blocks * plan.rows, plan)
     channel, exists = columns(tl.program_id(0) % blocks, channels, plan)
     offsets, live = row * channels + channel, (row < rows) & exists
-    centred = read(data + offsets, live) - read(mean + channel, exists)
-    values = centred * scale_of(variance, weight, eps, channel, exists) + read(bias + channel, exists)
-    store_activated(result, values, shortcut, offsets, live, slope, shortcut_last)
+    values = read(data + offsets, live)
+    if shortcut is not None:
+        added = read(shortcut + offsets, live)
+    scale = read(weight + channel, exists) * tl.rsqrt(read(variance + channel, exists) + eps)
+    values = (values - read(mean + channel, exists)) * scale + read(bias + channel, exists)
+    if shortcut is None:
+        values = leaky(values, slope)
+    elif shortcut_last:
+        values = leaky(values, slope) + added
+    else:
+        values = leaky(values + added, slope)
+    tl.store(result + offsets, values, live)
 
 
 def frozen_norm(

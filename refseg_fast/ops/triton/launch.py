@@ -34,8 +34,7 @@ def kernel(function: Callable[..., None]) -> Any:
 
 def launch(function: Any, programs: int, plan: Plan, *arguments: Any) -> None:
     """For a kernel whose last parameter is its plan. The grid has one axis, as the others end at 65,535."""
-    resources = {"num_warps": plan.warps, "num_stages": plan.stages, "maxnreg": plan.registers}
-    function[(programs,)](*arguments, plan, **resources, **OPTIONS)
+    function[(programs,)](*arguments, plan, num_warps=plan.warps, num_stages=plan.stages, **OPTIONS)
 
 
 def processors(tensor: Tensor) -> int:

@@ -25,8 +25,6 @@ class Plan:
     precision: str = "ieee"
     per_processor: int = 1
     """How many of a scan's programs share a processor."""
-    registers: int | None = None
-    """The most for a thread, where the compiler would take more and leave room for fewer programs."""
 
 
 class Plans(NamedTuple):
