@@ -14,6 +14,7 @@ import statistics  # noqa: E402
 from pathlib import Path  # noqa: E402
 
 import pytest  # noqa: E402
+import torch  # noqa: E402
 
 from benchmarks import measure, report  # noqa: E402
 
@@ -34,6 +35,13 @@ def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         rows_file(config).parent.mkdir(parents=True, exist_ok=True)
         rows_file(config).write_text("")
+
+
+def pytest_runtest_setup(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if parameters.get("dtype") == torch.bfloat16 and not measure.HAS_BFLOAT16:
+        # The peers would emulate it, far more slowly than the float32 that a user would choose.
+        pytest.skip("this processor has no bfloat16 instructions")
 
 
 @pytest.fixture

@@ -6,6 +6,7 @@ import time
 import torch
 import torch.nn.functional as F
 
+from refseg_fast.devices import fastest_precision
 from refseg_fast.ops.tuning import replay_seconds
 
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -13,6 +14,7 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 MAIN_DTYPE, OTHER_DTYPE = (
     (torch.bfloat16, torch.float32) if DEVICE.type == "cuda" else (torch.float32, torch.bfloat16)
 )
+HAS_BFLOAT16 = fastest_precision(DEVICE) == "bfloat16"
 SHORTEST_ROUND = 0.01
 
 
