@@ -50,8 +50,8 @@ def _sdpa(case):
 
 
 def _convolved(rows, weight):
-    """`rows @ weight.T` on oneDNN, which on AMD processors is twice as fast as a float32 `mm`."""
-    image = rows.contiguous()[None, :, None].permute(0, 3, 1, 2)
+    """`rows @ weight.T` on oneDNN, which with AMD's AVX-512 is twice as fast as a float32 `mm`."""
+    image = rows.contiguous()[None, None].permute(0, 3, 1, 2)
     return F.conv2d(image, weight[:, :, None, None]).permute(0, 2, 3, 1).flatten(0, 2)
 
 
@@ -208,8 +208,9 @@ def test_paper_shapes(compare, variant, real):
 
 @pytest.mark.parametrize("real", [False, True])
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_other_precision(compare, variant, real):
-    _paper_row(compare, variant, real, OTHER_DTYPE)
+@pytest.mark.parametrize("dtype", [OTHER_DTYPE], ids=measure.dtype_name)
+def test_other_precision(compare, dtype, variant, real):
+    _paper_row(compare, variant, real, dtype)
 
 
 @pytest.mark.skipif(DEVICE.type != "cpu", reason="the GPU's targets are on the papers' shapes")

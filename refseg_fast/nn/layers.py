@@ -98,16 +98,17 @@ def call_on_pixels(layer: Any, rows: Tensor) -> Tensor:
 def project(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """A 1×1 convolution of rows `[B,N,C]`, by the faster route.
 
-    On AMD processors, a convolution is twice as fast as the BLAS behind `linear`. On a GPU, a float32
-    convolution gets TF32, and in half precision `linear` adds the bias without another pass. An exported
-    convolution would stand between two transposes.
+    On AMD processors with AVX-512, a convolution is twice as fast as the BLAS behind `linear`. On a GPU, a
+    float32 convolution gets TF32, and in half precision `linear` adds the bias without another pass. An
+    exported convolution would stand between two transposes. The image is one pixel high, as oneDNN's backward
+    is several times slower on one that is a pixel wide.
     """
     if runs_eagerly_on_cpu(rows):
         *leading, channels = rows.shape
         count = math.prod(leading)
-        pixels = rows.reshape(min(count, 1), max(count, 1), 1, channels)
+        pixels = rows.reshape(min(count, 1), 1, max(count, 1), channels)
         return ops.convolve(pixels, weight[:, None, None], bias).reshape(*leading, weight.shape[0])
     weight, bias = cast_weight(weight), cast_weight(bias)
     if (rows.is_cpu or (rows.dtype == torch.float32 and not is_autocast(rows))) and not is_exporting():
-        return as_rows(F.conv2d(as_image(rows, (rows.shape[1], 1)), weight[:, :, None, None], bias))
+        return as_rows(F.conv2d(as_image(rows, (1, rows.shape[1])), weight[:, :, None, None], bias))
     return F.linear(rows, weight, bias)
