@@ -39,7 +39,7 @@ def pytest_configure(config):
 
 def pytest_runtest_setup(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    if parameters.get("dtype") == torch.bfloat16 and not measure.HAS_BFLOAT16:
+    if parameters.get("dtype") == torch.bfloat16 and not measure.has_bfloat16(measure.DEVICE):
         # The peers would emulate it, far more slowly than the float32 that a user would choose.
         pytest.skip("this processor has no bfloat16 instructions")
 

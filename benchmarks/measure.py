@@ -14,8 +14,11 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 MAIN_DTYPE, OTHER_DTYPE = (
     (torch.bfloat16, torch.float32) if DEVICE.type == "cuda" else (torch.float32, torch.bfloat16)
 )
-HAS_BFLOAT16 = fastest_precision(DEVICE) == "bfloat16"
 SHORTEST_ROUND = 0.01
+
+
+def has_bfloat16(device):
+    return fastest_precision(device) == "bfloat16"
 
 
 def dtype_name(dtype):

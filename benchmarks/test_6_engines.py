@@ -35,7 +35,7 @@ except InputError as error:
 PHRASE = "red circle on left"
 MODELS = [(name, preset) for preset in ("tiny", "small", "paper") for name in ("vlt", "lscm")]
 # Without bfloat16, every side's default is float32.
-PRECISIONS = ("float32", "defaults") if measure.HAS_BFLOAT16 else ("float32",)
+PRECISIONS = ("float32", "defaults") if measure.has_bfloat16(torch.device("cpu")) else ("float32",)
 ROWS = [(form, precision) for form in ("exported", "in torch") for precision in PRECISIONS]
 ROWS.append(("exported in int8", "defaults"))
 SECTION = "Against ONNX Runtime and OpenVINO on the reference, on the CPU, one photo and phrase"
